@@ -1,0 +1,64 @@
+"""Bayesian point estimation on PyMC, checked against the exact posterior.
+
+Names load on first use, so that the command line can answer without importing PyMC.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bayespe import losses, priors, testing
+    from bayespe.api import exact, fit, load, validate
+    from bayespe.checking.calibration import Calibration, calibrate
+    from bayespe.checking.suite import SamplerReport, check_sampler
+    from bayespe.errors import BayespeError, InputError, ModelError, NoExactPosterior, Unavailable
+    from bayespe.frequentist.classical import compare_estimators, mle, moments
+    from bayespe.frequentist.least_favourable import Minimax, minimax
+    from bayespe.frequentist.risks import Risk, bayes_risk, risk
+    from bayespe.inference.evidence import Evidence
+    from bayespe.labels import Estimate
+    from bayespe.many.fits import Fits, fit_many
+    from bayespe.numbers import Status
+    from bayespe.posterior.choice import Decision
+    from bayespe.posterior.posterior import Posterior
+    from bayespe.validation.verdict import Validation
+
+_HOMES = {
+    "api": "exact fit load validate",
+    "checking.calibration": "Calibration calibrate",
+    "checking.suite": "SamplerReport check_sampler",
+    "errors": "BayespeError InputError ModelError NoExactPosterior Unavailable",
+    "frequentist.classical": "compare_estimators mle moments",
+    "frequentist.least_favourable": "Minimax minimax",
+    "frequentist.risks": "Risk bayes_risk risk",
+    "inference.evidence": "Evidence",
+    "labels": "Estimate",
+    "many.fits": "Fits fit_many",
+    "numbers": "Status",
+    "posterior.choice": "Decision",
+    "posterior.posterior": "Posterior",
+    "validation.verdict": "Validation",
+}
+
+__all__ = [
+    "BayespeError", "Calibration", "Decision", "Estimate", "Evidence", "Fits", "InputError", "Minimax", "ModelError",
+    "NoExactPosterior", "Posterior", "Risk", "SamplerReport", "Status", "Unavailable", "Validation", "bayes_risk",
+    "calibrate", "check_sampler", "compare_estimators", "exact", "fit", "fit_many", "load", "losses", "minimax", "mle",
+    "moments", "priors", "risk", "testing", "validate",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("losses", "priors", "testing", "models"):
+        return import_module(f"bayespe.{name}")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("bayespe")
+    for home, names in _HOMES.items():
+        if name in names.split():
+            globals()[name] = getattr(import_module(f"bayespe.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'bayespe' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,156 @@
+"""The Bayes action for one marginal: by the loss's formula, or by minimising the expected loss."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+from scipy.optimize import elementwise
+
+from bayespe.errors import InputError
+from bayespe.laws.law import Law
+from bayespe.losses import Loss
+from bayespe.numbers import Array, Numbers, Status
+from bayespe.numerics.line import Line, ranks
+from bayespe.numerics.peaks import scan, zoom
+
+_SCORES = np.linspace(-7, 7, 561)
+_VALLEYS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Allowed:
+    """The actions that may be taken."""
+
+    lower: float = -np.inf
+    upper: float = np.inf
+    integer: bool = False
+
+    @classmethod
+    def of(cls, bounds: tuple[float | None, float | None] | None, integer: bool) -> "Allowed":
+        low, high = bounds or (None, None)
+        lower, upper = -np.inf if low is None else low, np.inf if high is None else high
+        lower, upper = (np.ceil(lower), np.floor(upper)) if integer else (lower, upper)
+        if not lower <= upper:
+            raise InputError(f"No action lies within the bounds {bounds}.")
+        return cls(float(lower), float(upper), integer)
+
+    def clip(self, action: Array) -> Array:
+        return np.clip(action, self.lower, self.upper)
+
+
+@np.errstate(all="ignore")
+def bayes_action(loss: Loss, law: Law, allowed: Allowed = Allowed()) -> Numbers:  # noqa: B008
+    found = loss.action(law) if loss.convex or allowed == Allowed() else None
+    if found is None:
+        found = _minimised(loss, law, allowed)
+    elif allowed.integer:
+        found = _rounded(loss, law, found, allowed)
+    value = allowed.clip(found.value)
+    confined = ((value == allowed.lower) | (value == allowed.upper)) & np.isfinite(value) & np.isfinite(found.value)
+    error = np.where(np.abs(value - found.value) > 3 * found.error, 0.0, found.error)
+    return found.where(confined, Numbers.of(value, error, Status.BOUNDARY))
+
+
+def _gain(loss: Loss, action: Array, other: Array) -> tuple:  # type: ignore[type-arg]
+    """The arguments for the expected excess of one action's loss over another's, which may exist where neither does."""
+    action, other = np.nan_to_num(action, posinf=0, neginf=0), np.nan_to_num(other, posinf=0, neginf=0)
+
+    def excess(theta: Array, element: Array) -> Array:
+        first, second = loss(theta, action[element]), loss(theta, other[element])
+        return np.where(first == second, 0.0, first - second)
+
+    return excess, np.hstack([loss.corners(action), loss.corners(other)])
+
+
+def _better(loss: Loss, law: Law, first: Numbers, second: Numbers) -> Numbers:
+    """The better of two actions. If the expected losses are too close to call, the error covers the other."""
+    lead = law.expect(*_gain(loss, second.value, first.value))
+    best = first.where(law.rough(*_gain(loss, second.value, first.value)) < 0, second)
+    distance = np.nan_to_num(np.abs(first.value - second.value))
+    close = np.abs(lead.value) <= 3 * lead.error
+    return Numbers.of(best.value, np.where(close, np.maximum(best.error, distance / 2), best.error), best.code)
+
+
+def _rounded(loss: Loss, law: Law, found: Numbers, allowed: Allowed) -> Numbers:
+    down, up = (Numbers.of(allowed.clip(f(found.value)), np.where(found.error > 0.25, found.error, 0), found.code) for f in (np.floor, np.ceil))
+    return _better(loss, law, down, up) if (down.value < up.value).any() else down
+
+
+def _valleys(loss: Loss, law: Law, allowed: Allowed) -> tuple[Array, Array]:
+    """Where the expected loss over a fixed set of quantiles is lowest: a column for each valley, and their widths."""
+    nodes, weights = law.spread(special.ndtr(_SCORES)), special.softmax(-(_SCORES**2) / 2)
+
+    def curve(action: Array, element: Array) -> Array:
+        parts = np.array_split(np.arange(len(action)), 1 + len(action) // 2048)
+        return -np.concatenate([loss(nodes[element[part]], action[part, None]) @ weights for part in parts])
+
+    ones = np.ones(law.size)
+    hints = np.hstack([nodes[:, 120:-120:4], law.centre()[:, None] + law.scale()[:, None] * [-100, -30, -10, -5, 5, 10, 30, 100]])
+    line = Line(curve=curve, lower=allowed.lower * ones, upper=allowed.upper * ones, discrete=allowed.integer, hints=hints, density=8 if law.size < 50 else 1)
+    peaks = scan(line, 2 * _VALLEYS)
+    width = np.ptp(peaks.x, axis=1)
+    peaks = zoom(line, peaks, 0.0)
+    order = np.lexsort((-peaks.value[:, 1], peaks.group))
+    rank = ranks(peaks.group[order], law.size)
+    order, rank = order[rank < _VALLEYS], rank[rank < _VALLEYS]
+    table = np.full((2, law.size, rank.max(initial=0) + 1), np.nan)
+    table[:, peaks.group[order], rank] = peaks.x[order, 1], width[order]
+    # The scan's step is a measure of width wherever the action is on another scale than theta.
+    inside = (table[0] >= nodes[:, :1]) & (table[0] <= nodes[:, -1:])
+    return table[0], np.where(inside, np.minimum(law.scale()[:, None], 20 * table[1]), table[1])
+
+
+def _minimised(loss: Loss, law: Law, allowed: Allowed) -> Numbers:
+    starts, widths = _valleys(loss, law, allowed)
+    best = None
+    for start, width in zip(starts.T, widths.T, strict=True):
+        start, width = np.where(np.isnan(start), starts[:, 0], start), np.where(np.isnan(start), widths[:, 0], width)
+        found = (_stepped if allowed.integer else _descended)(loss, law, np.nan_to_num(start), np.nan_to_num(width, nan=1.0), allowed)
+        best = found if best is None else _better(loss, law, best, found)
+    assert best is not None
+    # With a convex loss the action that minimises differences stands even if the loss itself is infinite.
+    total = loss.expected(law, np.nan_to_num(best.value))
+    hopeless = (~np.isfinite(total.value) & (not loss.convex)) | np.isnan(starts[:, 0])
+    best = best.without(np.abs(best.value) > 1e30, Status.UNBOUNDED)
+    return best.where(hopeless, Numbers.of(np.full(law.size, np.nan), status=np.where(np.isnan(starts[:, 0]), Status.INFINITE.code, total.code)))
+
+
+def _stepped(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowed) -> Numbers:
+    action, step = start, np.maximum(np.floor(width / 8), 1)
+    for _ in range(200):
+        gains = np.array([law.rough(*_gain(loss, allowed.clip(action + side * step), action)) for side in (-1, 1)])
+        moves = np.where((gains < 0).any(axis=0), np.nan_to_num(gains).argmin(axis=0) * 2 - 1, 0)
+        if not moves.any() and (step == 1).all():
+            break
+        action, step = allowed.clip(action + moves * step), np.where(moves == 0, np.maximum(step // 2, 1), step)
+    rival = allowed.clip(action + np.nan_to_num(gains, nan=np.inf).argmin(axis=0) * 2 - 1)
+    return _better(loss, law, Numbers.of(action), Numbers.of(rival))
+
+
+def _descended(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowed) -> Numbers:
+    def objective(z: Array, element: Array) -> Array:
+        action, element = start.copy(), element.astype(int)
+        wanted = start[element] + z * width[element]
+        action[element] = allowed.clip(wanted)
+        # Beyond the bounds it rises, so that a minimum on one is bracketed like any other.
+        return np.nan_to_num(law.rough(*_gain(loss, action, start))[element], nan=1e300, posinf=1e300) + np.abs(wanted - action[element]) / width[element]
+
+    def each(z: Array, element: Array) -> Array:
+        rank, values = ranks(element.astype(int).ravel(), law.size).reshape(z.shape), np.empty(z.shape)
+        for layer in range(rank.max(initial=0) + 1):
+            values[rank == layer] = objective(z[rank == layer], element[rank == layer])
+        return values
+
+    everyone = (np.arange(law.size) * 1.0,)
+    bracket = elementwise.bracket_minimum(each, np.zeros(law.size), xl0=-0.03, xr0=0.03, args=everyone, maxiter=12)
+    found = elementwise.find_minimum(each, bracket.bracket, args=everyone, tolerances={"xatol": 1e-7, "xrtol": 0, "fatol": 0, "frtol": 0}, maxiter=60)
+    action = allowed.clip(start + np.where(np.isfinite(found.x), found.x, 0) * width)
+    # The error of the slope over the curvature, at a step that grows to match the error itself.
+    error = np.zeros(law.size)
+    for _ in range(2):
+        step = np.minimum(np.maximum(2 * error, 0.02 * width), 2 * width)
+        slope = law.expect(*_gain(loss, action + step, action - step)).error / (2 * step)
+        bend = sum(law.rough(*_gain(loss, action + side * step, action)) for side in (-1, 1)) / step**2
+        error = np.where(bend > 0, np.fmin(1.5 * slope / bend, 2 * width), step)
+    on_bound = (action == allowed.lower) | (action == allowed.upper)
+    return Numbers.of(action, np.where(on_bound, 0, error + 1e-6 * width)).without(bracket.status == -2, Status.NOT_CONVERGED)

@@ -1,0 +1,90 @@
+"""The calls that make a Posterior, and the test of anyone's draws."""
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from bayespe.errors import NoExactPosterior
+from bayespe.inference.exact import Exact
+from bayespe.inference.sampling import Request, whole_seed
+from bayespe.model.read import read
+from bayespe.posterior import storage
+from bayespe.posterior.posterior import Posterior
+from bayespe.posterior.solve import ALPHA, solve
+from bayespe.validation.draws import arrange
+from bayespe.validation.verdict import Validation, check_alpha, judge
+
+
+def fit(
+    model: Any = None, *, data: Mapping[str, Any] | None = None, draws: int = 1000, chains: int = 4,
+    seed: int | np.random.Generator | None = None, precision: float | None = None, progress: bool = True,
+) -> Posterior:  # fmt: skip
+    """Sample a PyMC model with NUTS, and check the draws against whatever can be solved exactly.
+
+    Parameters
+    ----------
+    model : pm.Model, optional
+        By default, that of the enclosing ``with``. It is never altered.
+    data : dict, optional
+        Replaces observed values or pm.Data by name. The length may differ, and NaN means missing.
+    draws, chains : int
+        The draws kept from each chain, and the number of chains.
+    seed : int, optional
+        The same seed gives the same numbers.
+    precision : float, optional
+        Sample on until the error of every mean and median is below this fraction of the posterior sd.
+    progress : bool
+        Show a bar once sampling has taken a second.
+
+    Raises
+    ------
+    ModelError
+        If the model or its data have no posterior.
+    """
+    request = Request(draws=draws, chains=chains, seed=whole_seed(seed), precision=precision, progress=progress)
+    return Posterior(solve(read(model, data), request))
+
+
+def exact(model: Any = None, *, data: Mapping[str, Any] | None = None) -> Posterior:
+    """The posterior in closed form, or else by quadrature over blocks of up to three parameters.
+
+    Raises
+    ------
+    NoExactPosterior
+        If neither applies. The message says which variable or factor prevents it.
+    ModelError
+        If the model or its data have no posterior.
+    """
+    return Posterior(solve(read(model, data), None))
+
+
+def exact_for_validation(model: Any, data: Mapping[str, Any] | None = None) -> Exact:
+    solved = model._model("Validation") if isinstance(model, Posterior) else Exact(read(model, data))
+    try:
+        return solved.require_complete()
+    except NoExactPosterior as error:
+        raise NoExactPosterior(f"{error} Without an exact posterior, check a sampler with bayespe.calibrate(model).") from None
+
+
+def validate(draws: Any, model: Any = None, *, alpha: float = ALPHA, data: Mapping[str, Any] | None = None) -> Validation:
+    """Test anyone's draws against the exact posterior, allowing for autocorrelation.
+
+    Parameters
+    ----------
+    draws : DataTree, Dataset or dict
+        Each free variable as an array of shape (chain, draw, ...).
+    model : pm.Model or Posterior
+        Passing the result of ``exact`` saves solving the model again.
+    alpha : float
+        The chance that correct draws fail, over all the tests together.
+    """
+    check_alpha(alpha)
+    solved = exact_for_validation(model, data)
+    return judge(arrange(draws, solved), solved, alpha)
+
+
+def load(path: str | PathLike[str]) -> Posterior:
+    """Restore a saved Posterior."""
+    return Posterior(storage.read(path))

@@ -1,0 +1,1 @@
+"""Closed forms: the table of rules, and the posteriors that their sums give."""

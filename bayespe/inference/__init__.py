@@ -1,0 +1,1 @@
+"""Ways to a posterior: quadrature, modes, NUTS and evidence."""

@@ -1,0 +1,209 @@
+"""Exact posteriors of groups of up to three parameters, whatever their density.
+
+Each coordinate's marginal is an adaptive integral of an integral over the others. The inner one is tried on a
+trapezoid grid fitted to the conditional density, and is itself adaptive where that does not converge. Every
+coordinate thus gives the evidence by a route of its own, and their disagreement enters the error.
+"""
+
+from dataclasses import replace
+from functools import cache, cached_property
+
+import numpy as np
+
+from bayespe.conjugate.scalars import improper
+from bayespe.errors import ModelError, NoExactPosterior
+from bayespe.inference.chart import Chart, GroupDensity
+from bayespe.laws.density import Density
+from bayespe.model.blocks import Block
+from bayespe.model.spec import Spec
+from bayespe.model.support import blame
+from bayespe.numbers import Array
+from bayespe.numerics.climb import climb
+from bayespe.numerics.line import Line, from_real, log_jacobian, padded
+from bayespe.numerics.search import Found, search
+from bayespe.numerics.table import Table, tabulate
+
+MOST_DIMENSIONS = 3
+#: Quadrature whose relative error is larger is refused.
+ACCURACY = 1e-5
+_SIGMAS = np.array([-6.0, -3.0, -1.2, 0.0, 1.2, 3.0, 6.0])
+#: Trapezoid steps, and how far the grid reaches before the sinh map.
+_LEVELS = ((0.4, 6.4), (0.2, 9.6), (0.1, 14.4))
+
+
+def no_density(spec: Spec, block: Block) -> ModelError:
+    """The error for a block in which no point with a positive density was found."""
+    for factor in block.factors:
+        if factor.role == "data" and factor.value is not None and (bad := ~(spec.evaluate(factor.logp) > -np.inf)).any():
+            return blame(spec, factor, bad, f"which has zero density at every value of {block} that was tried")
+    return ModelError(f"The density is zero or NaN at every value of {block} that was tried. Check the data, or give an initval.")
+
+
+def _vetted(density: GroupDensity, j: int, table: Table, accuracy: float) -> Table:
+    for problem, side in np.argwhere(table.diverges)[:1]:
+        raise improper(density.names[j], f"{(table.line.lower, table.line.upper)[side][problem]:g}")
+    if not np.isfinite(table.log_total).all():
+        raise no_density(density.spec, density.block)
+    if not (table.error <= accuracy + 8 * table.grain).all():
+        raise NoExactPosterior(f"quadrature over '{density.names[j]}' reached a relative error of only {table.error.max():.1g}")
+    return table
+
+
+def integrate_line(density: GroupDensity) -> Density:
+    """The posterior of groups of one coordinate."""
+    line = density.line(int(np.clip(2e6 / (density.program.cost * density.spec.batch * 20), 1, 24)) if density.size <= 16 else 1)
+    table = _vetted(density, 0, tabulate(line, 1e-10 if density.size <= 16 else 1e-8), ACCURACY)
+    return Density(line, table)
+
+
+@cache
+def _grid(dim: int, level: int) -> tuple[Array, Array, Array, Array]:
+    """Nodes, log weights, which nodes belong to the grid of twice the step, and which lie on the rim."""
+    step, reach = _LEVELS[level]
+    count = round(reach / step)
+    index = np.stack(np.meshgrid(*[np.arange(-count, count + 1)] * dim, indexing="ij"), axis=-1).reshape(-1, dim)
+    index = index[(radius := np.linalg.norm(index, axis=1)) <= count]
+    t = index * step / 2
+    return 2 * np.sinh(t), np.log(step * np.cosh(t)).sum(axis=1), (index % 2 == 0).all(axis=1), radius[radius <= count] > count - 1
+
+
+class Nested:
+    """The marginals of groups of two or three coordinates."""
+
+    def __init__(self, density: GroupDensity, tolerance: float) -> None:
+        self.density, self.tolerance = density, tolerance
+        self.chart = Chart(density, range(density.dim))
+        self.found = search(self.chart.surface(jacobian=True), by_mass=True)
+        if len(self.found.best.problem) < density.size:
+            raise no_density(density.spec, density.block)
+        tables = [_Marginal(self, j).table() for j in range(density.dim)]
+        totals = np.array([table.log_total for table in tables])
+        self.log_total, self.error = np.median(totals, axis=0), np.ptp(totals, axis=0) + tolerance
+        if not (self.error <= max(ACCURACY, 10 * tolerance) + 8 * np.max([table.grain for table in tables], axis=0)).all():
+            raise NoExactPosterior(f"integrating {density.block} in different orders gives results {self.error.max():.1g} apart")
+        self.laws = [Density(table.line, table, self.error) for table in tables]
+
+    @cached_property
+    def modes(self) -> Array:
+        with np.errstate(all="ignore"):
+            return self.chart.constrain(self.found.summits.u, self.found.problem)[0]
+
+
+class _Marginal:
+    """Integrates out all coordinates but one."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, nested: Nested, j: int) -> None:
+        density = self.density = nested.density
+        self.tolerance = nested.tolerance
+        order = [j, *sorted((k for k in range(density.dim) if k != j), key=lambda k: not density.discrete[k])]
+        chart = self.chart = Chart(density, order)
+        found = nested.found
+        u = chart.unconstrain(nested.modes, found.problem)
+        if density.pairs or density.sums:
+            summits = chart.surface(jacobian=True).climb(np.nan_to_num(u, posinf=30, neginf=-30), found.problem)
+        else:
+            summits = replace(found.summits, u=u, frame=found.summits.frame[:, order][:, :, order])
+        self.found = Found(summits, found.problem, found.score)
+        self.best = self.found.best
+        self.single = np.bincount(found.problem[found.score > self.best.score[found.problem] - 20]) == 1
+        self.sd = np.where(summits.settled[:, None], np.linalg.norm(summits.frame, axis=2), 1.0)
+        self.modes = nested.modes
+        # A lower triangular frame gives each coordinate's mean and spread, given those before it.
+        frame = np.where(self.best.summits.settled[:, None, None], self.best.summits.frame, np.eye(u.shape[1]))
+        self.root = np.linalg.qr((frame + np.diag(density.discrete[chart.order] * 1.0)).mT, mode="r").mT
+
+    @np.errstate(all="ignore")
+    def table(self) -> Table:
+        density, j, problems = self.density, self.chart.order[0], np.arange(self.density.size)
+        line = self._line(0, np.zeros((density.size, density.dim)), problems, None)
+        if not density.discrete[j]:
+            # Much farther out the inner integrals are beyond floating point, and the tail is extrapolated.
+            lower, upper = line.lower[:, None], line.upper[:, None]
+            u, sd = (np.nanmax(np.abs(padded(x[:, 0], self.found.problem, density.size)), axis=1, keepdims=True) for x in (self.found.summits.u, self.sd))
+            far = np.where(np.isfinite(lower) | np.isfinite(upper), u + 25 + 12 * sd, 1e7 * (u + sd))
+            floor, ceiling = from_real(far * [-1, 1], lower, upper).T
+            line = replace(line, reach=(np.maximum(floor, line.reach[0]), np.minimum(ceiling, line.reach[1])))
+        return _vetted(density, j, tabulate(line, self.tolerance), max(ACCURACY, 10 * self.tolerance))
+
+    def _line(self, step: int, x: Array, problem: Array, guess: Array | None) -> Line:
+        """The coordinate at this step, with those before it known and those after it integrated out."""
+        density, j = self.density, self.chart.order[step]
+        lower, upper = self.chart.bounds(step, x, problem)
+
+        def curve(t: Array, row: Array) -> Array:
+            points = x[row]
+            points[:, j] = t
+            return self._inner(step + 1, points, problem[row])
+
+        around = self.found.summits.u[:, step, None] + self.sd[:, step, None] * (_SIGMAS if step == 0 else _SIGMAS[2:5])
+        hints = padded(around, self.found.problem, density.size).reshape(density.size, -1)[problem]
+        hints = hints if guess is None else np.concatenate([hints, guess], axis=1)
+        hints = hints if density.discrete[j] else from_real(hints, lower[:, None], upper[:, None])
+        last = step == len(self.chart.order) - 1
+        return Line(
+            curve=curve, lower=lower, upper=upper, reach=(density.floor[problem, j], density.ceiling[problem, j]),
+            discrete=bool(density.discrete[j]), hints=hints, kinks=density.kinks[j][problem], costly=not last,
+            density=int(density.discrete[j] or (last and not self.single.all())),
+        )  # fmt: skip
+
+    @np.errstate(all="ignore")
+    def _inner(self, step: int, x: Array, problem: Array) -> Array:
+        """The log of the integral over the coordinates from this step on."""
+        chart, density = self.chart, self.density
+        rest = chart.order[step:]
+        if not rest:
+            return chart.height(np.zeros((len(x), 0)), problem, x)
+        if len(x) > 4096:
+            return np.concatenate([self._inner(step, x[i : i + 4096], problem[i : i + 4096]) for i in range(0, len(x), 4096)])
+        value, todo, guess = np.full(len(x), -np.inf), np.ones(len(x), bool), None
+        if not density.discrete[rest].any():
+            value, todo, guess = self._on_grids(step, x, problem)
+        if todo.any():
+            table = tabulate(self._line(step, x[todo], problem[todo], None if guess is None else guess[todo]), self.tolerance / 10)
+            for _, side in np.argwhere(table.diverges)[:1]:
+                raise improper(density.names[rest[0]], ("its lower end", "its upper end")[side])
+            value[todo] = np.nan_to_num(table.log_total, nan=-np.inf, neginf=-np.inf)
+        return value
+
+    def _on_grids(self, step: int, x: Array, problem: Array) -> tuple[Array, Array, Array]:
+        """Trapezoid estimates, which of them matter and are not yet good, and where the next coordinate peaks."""
+        chart, density, dim = self.chart, self.density, len(self.chart.order) - step
+        centre, root = self.best.summits.u[problem], self.root[problem]
+        known = chart.unconstrain(x, problem)[:, :step]
+        z = np.linalg.solve(root[:, :step, :step], np.nan_to_num(known - centre[:, :step])[..., None])
+        limits = chart.limits[0][problem, step:], chart.limits[1][problem, step:]
+        starts = np.clip([centre[:, step:] + (root[:, step:, :step] @ z)[..., 0], centre[:, step:]], *limits)
+
+        def height(u: Array, row: Array) -> Array:
+            return chart.height(u, problem[row], x[row])
+
+        rows = np.arange(len(x))
+        start = starts[height(starts.reshape(-1, dim), np.tile(rows, 2)).reshape(2, -1).argmax(axis=0), rows]
+        # What a point can add at most: its density, times the length of the stretch that it stands for.
+        reach = np.log(np.abs(known - centre[:, :step]) + np.abs(root[:, range(step), range(step)])).sum(axis=1)
+        for k in range(step):
+            if not density.discrete[chart.order[k]]:
+                reach += log_jacobian(x[:, chart.order[k]], *chart.bounds(k, x, problem))
+        least = self.best.score[problem] - 24 - reach
+        summits = climb(height, start, root[:, step:, step:], limits, rounds=14)
+        volume = np.linalg.slogdet(summits.frame)[1]
+        value = np.nan_to_num(summits.value + volume + dim * np.log(2 * np.pi) / 2, nan=-np.inf, neginf=-np.inf)
+        plain = self.single[problem] & np.all([np.isnan(density.kinks[j][problem]).all(axis=1) for j in chart.order[step:]], axis=0)
+        todo = (value > least - 10 * ~summits.settled) | ~np.isfinite(summits.value) | ~self.single[problem]
+        for level in range(len(_LEVELS) + 1 - dim):
+            nodes, log_weights, coarse, rim = _grid(dim, level)
+            chosen = np.flatnonzero(todo & plain & np.isfinite(value))
+            for part in np.array_split(chosen, 1 + len(chosen) * len(nodes) // 2**17) if len(chosen) else ():
+                u = summits.u[part, None] + nodes @ summits.frame[part].mT
+                logs = height(u.reshape(-1, dim), np.repeat(part, len(nodes))).reshape(len(part), -1) + log_weights
+                top = logs.max(axis=1)
+                weights = np.exp(logs - top[:, None])
+                whole = weights.sum(axis=1)
+                value[part] = top + np.log(whole) + volume[part]
+                gap = np.abs(weights[:, coarse].sum(axis=1) * 2**dim / whole - 1)
+                # For a smooth density, halving the step squares the error.
+                smooth = density.smooth & np.isfinite(logs[:, np.abs(nodes).max(axis=1) < 5]).all(axis=1)
+                error = np.where(smooth, 10 * gap**2, gap) + 3 * weights[:, rim].sum(axis=1) / whole
+                todo[part] = ~(error < self.tolerance * np.exp(np.clip((least[part] + 22 - value[part]) / 2, 0, 8)))
+        return value, todo, summits.u[:, :1] + np.linalg.norm(summits.frame[:, :1], axis=2) * _SIGMAS[2:5]

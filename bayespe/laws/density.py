@@ -1,0 +1,127 @@
+"""Marginals whose density is known."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bayespe.laws.law import Function, Law, Stitched
+from bayespe.numbers import Array, Numbers, Status
+from bayespe.numerics.line import Line
+from bayespe.numerics.peaks import maximise
+from bayespe.numerics.table import Integral, Table, tabulate
+
+#: An integral less accurate than this is withheld. It is what a pole inside the support leaves.
+_WORST_ERROR = 1e-3
+
+
+def _flat(method: Callable[[Array, Array], Array], x: Array, element: Array) -> Array:
+    x, element = np.broadcast_arrays(np.asarray(x, float), element)
+    # In parts, because each point takes a row of series coefficients.
+    parts = [slice(start, start + 2**16) for start in range(0, max(x.size, 1), 2**16)]
+    flat_x, flat_element = x.ravel(), element.ravel()
+    return np.concatenate([method(flat_x[part], flat_element[part]) for part in parts]).reshape(x.shape)
+
+
+class Density(Law):
+    """Summarises a density by quadrature. Subclasses use formulas where they have them."""
+
+    def __init__(self, line: Line, table: Table | None = None, error: Array | float = 0.0) -> None:
+        self.line, self.size, self.discrete = line, len(line), line.discrete
+        #: The relative error of the density itself.
+        self.error = error
+        if table is not None:
+            self.table = table
+
+    @cached_property
+    def table(self) -> Table:
+        return tabulate(self.line)
+
+    @property
+    def rows(self) -> Array:
+        return np.arange(self.size)[:, None]
+
+    def logpdf(self, x: Array, element: Array) -> Array:
+        return _flat(self.table.logpdf, x, element)
+
+    def cdf(self, x: Array, element: Array) -> Array:
+        return _flat(self.table.cdf, x, element)
+
+    def ppf(self, q: Array, element: Array) -> Array:
+        return _flat(self.table.quantile, q, element)
+
+    def bounds(self) -> tuple[Array, Array]:
+        return self.line.lower, self.line.upper
+
+    def spread(self, q: Array) -> Array:
+        return self.ppf(q, self.rows)
+
+    def centre(self) -> Array:
+        return self.table.centre
+
+    def _checked(self, value: Array, error: Array, integral: Integral) -> Numbers:
+        rough = (integral.relative_error > _WORST_ERROR + 8 * self.table.grain) & np.isfinite(value)
+        return Numbers.of(value, error).without(rough, Status.NOT_CONVERGED)
+
+    @np.errstate(all="ignore")
+    def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
+        def weight(x: Array, element: Array) -> tuple[Array, Array]:
+            values = np.broadcast_to(np.asarray(g(x, element), float), np.broadcast_shapes(x.shape, element.shape))
+            return np.log(np.abs(values)), np.sign(np.nan_to_num(values))
+
+        integral = self.table.integral(weight, breaks)
+        scale = np.exp(integral.shift)
+        error = integral.error + integral.size * (self.table.error + self.error)
+        return self._checked(integral.value * scale, error * scale, integral)
+
+    @np.errstate(all="ignore")
+    def log_expect(self, log_g: Function) -> Numbers:
+        integral = self.table.integral(lambda x, element: (log_g(x, element), np.ones(1)))
+        error = integral.relative_error + self.table.error + self.error
+        return self._checked(integral.shift + np.log(integral.value), error, integral)
+
+    @np.errstate(all="ignore")
+    def quantile(self, q: float) -> Numbers:
+        doubt = (self.table.error + self.error + 1e-15)[:, None]
+        low, value, high = self.ppf(np.clip(q + doubt * [-1, 0, 1], 0, 1), self.rows).T
+        return Numbers.of(value, 0.0 if self.discrete and doubt.max() < 1e-9 else (high - low) / 2)
+
+    def mode(self) -> Numbers:
+        if not self.line.costly:
+            return maximise(replace(self.line, hints=self.table.peaks))
+        return maximise(replace(self.line, curve=self.table.logpdf, hints=self.table.edges, density=0))
+
+
+class Scattered(Stitched, Density):
+    """Several densities that each supply some of the elements."""
+
+    parts: Sequence[tuple[Array, Density]]
+
+    @staticmethod
+    def of(parts: Sequence[tuple[Array, Density]]) -> Density:
+        in_order = len(parts) == 1 and (np.diff(parts[0][0]) > 0).all()
+        return parts[0][1] if in_order else Scattered(parts)
+
+    def _dispatch(self, method: str, x: Array, element: Array) -> Array:
+        x, element = np.broadcast_arrays(x, element)
+        result = np.empty(x.shape)
+        for places, law in self.parts:
+            local = np.full(self.size, -1)
+            local[places] = np.arange(law.size)
+            own = local[element] >= 0
+            result[own] = getattr(law, method)(x[own], local[element[own]])
+        return result
+
+    def logpdf(self, x: Array, element: Array) -> Array:
+        return self._dispatch("logpdf", x, element)
+
+    def cdf(self, x: Array, element: Array) -> Array:
+        return self._dispatch("cdf", x, element)
+
+    def ppf(self, q: Array, element: Array) -> Array:
+        return self._dispatch("ppf", q, element)
+
+    def bounds(self) -> Any:
+        return tuple(np.concatenate([law.bounds() for _, law in self.parts], axis=1)[:, self.order])

@@ -1,0 +1,167 @@
+"""Marginals known through draws, with Monte Carlo errors."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+from scipy import ndimage
+
+from bayespe.laws.controls import Controls
+from bayespe.laws.law import Function, Law
+from bayespe.numbers import Array, Numbers, Status
+from bayespe.numerics import chains
+
+#: A mean exists for Pareto shapes below 1 and has a standard error below 0.5. The estimate from 4000 draws is good
+#: to about 0.14, so this lets very few infinite means through, and keeps LogNormal-like tails.
+HEAVIEST_TAIL = 0.6
+
+
+class Draws(Law):
+    """``values`` has the shape (element, run, draw); ``weights``, if any, that of one element."""
+
+    def __init__(self, values: Array, weights: Array | None = None, *, discrete: bool = False) -> None:
+        self.values, self.size, self.discrete = values, len(values), discrete or values.dtype.kind != "f"
+        self.weights = None if weights is None else weights / weights.mean(axis=1, keepdims=True)
+
+    @abstractmethod
+    def _average(self, values: Array) -> tuple[Array, Array]:
+        """The mean of each row, and its error."""
+
+    def _parts(self) -> Iterator[tuple[Array, Array]]:
+        step = max(1, 2**21 // self.values[0].size)
+        for start in range(0, self.size, step):
+            yield self.values[start : start + step].astype(float), np.arange(start, min(start + step, self.size))
+
+    def _judged(self, values: Array) -> Numbers:
+        finite = np.isfinite(values).all(axis=(1, 2))
+        clean = np.where(finite[:, None, None], values, 0.0)
+        found = Numbers.of(*self._average(clean)).without(self._tail_shape(clean) > HEAVIEST_TAIL, Status.HEAVY_TAILS)
+        return found.where(~finite, Numbers.of(values.mean(axis=(1, 2))))
+
+    def _tail_shape(self, values: Array) -> Array:
+        return chains.tail_shape(values)
+
+    @np.errstate(all="ignore")
+    def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
+        return Numbers.join([
+            self._judged(np.broadcast_to(np.asarray(g(x, rows[:, None, None]), float), x.shape)) for x, rows in self._parts()
+        ])  # fmt: skip
+
+    @np.errstate(all="ignore")
+    def rough(self, g: Function, breaks: Array | None = None) -> Array:
+        return np.concatenate([self._plain(np.broadcast_to(g(x, rows[:, None, None]), x.shape) * 1.0) for x, rows in self._parts()])
+
+    def _plain(self, values: Array) -> Array:
+        return (values if self.weights is None else values * self.weights).mean(axis=(1, 2))
+
+    @np.errstate(all="ignore")
+    def log_expect(self, log_g: Function) -> Numbers:
+        top = np.concatenate([log_g(x, rows[:, None, None]).max(axis=(1, 2)) for x, rows in self._parts()])
+        found = self.expect(lambda x, element: np.exp(log_g(x, element) - top[element]))
+        return Numbers.of(top + np.log(found.value), found.error / found.value, found.code)
+
+    @cached_property
+    def _sorted(self) -> tuple[Array, Array | None]:
+        flat = self.values.reshape(self.size, -1).astype(float)
+        if self.weights is None:
+            return np.sort(flat, axis=1), None
+        order = np.argsort(flat, axis=1)
+        return np.take_along_axis(flat, order, axis=1), np.cumsum(self.weights.ravel()[order], axis=1)
+
+    def spread(self, q: Array) -> Array:
+        ordered, cumulative = self._sorted
+        count = ordered.shape[1]
+        targets = np.broadcast_to(q, (self.size, q.shape[-1])) * count
+        if cumulative is None:
+            index = np.ceil(targets - 1e-9).astype(int) - 1
+        else:
+            index = np.stack([np.searchsorted(row, target) for row, target in zip(cumulative, targets, strict=True)])
+        return np.take_along_axis(ordered, np.clip(index, 0, count - 1), axis=1)
+
+    @np.errstate(all="ignore")
+    def quantile(self, q: float) -> Numbers:
+        value = self.spread(np.array([q]))[:, 0]
+        doubt = np.concatenate([self._average((x <= value[rows, None, None]) * 1.0)[1] for x, rows in self._parts()])
+        count = self.values[0].size
+        doubt = np.maximum(doubt, 1 / count)
+        low, high = self.spread(q + 3 * doubt[:, None] * [-1, 1]).T
+        found = Numbers.of(value, (high - low) / (3 if self.discrete else 6))
+        found = found.without(np.isnan(self._sorted[0][:, -1]), Status.UNDEFINED)
+        return found.without(np.full(self.size, min(q, 1 - q) * count < 5), Status.NOT_CONVERGED)
+
+    def mode(self) -> Numbers:
+        """From a kernel density. The error covers the spread over runs and the change with the bandwidth."""
+        ends, scale = self.spread(np.array([5e-4, 1 - 5e-4])), self.scale()
+        find = self._commonest if self.discrete else self._peak
+        value, error = np.transpose([find(*row) for row in zip(self.values, ends, scale, strict=True)])
+        return Numbers.of(value, error, np.where(np.isnan(value), Status.NOT_UNIQUE.code, Status.INTERIOR.code))
+
+    def _commonest(self, values: Array, ends: Array, scale: float) -> tuple[float, float]:
+        levels, counts = np.unique(values, return_counts=True)
+        levels = levels[np.argsort(-counts)[:64]].astype(float)
+        hits = (values == levels[:, None, None]) * 1.0
+        best = int(self._average(hits)[0].argmax())
+        lead, doubt = self._average(hits[best] - hits)
+        return levels[best], float(np.abs(levels - levels[best])[lead <= 3 * doubt].max()) / 2
+
+    def _peak(self, values: Array, ends: Array, scale: float) -> tuple[float, float]:
+        if not np.isfinite(ends).all() or ends[0] == ends[1]:
+            return (ends[0], 0.0) if ends[0] == ends[1] else (np.nan, np.nan)
+        median = np.median(values)
+        edges = np.linspace(max(ends[0], median - 12 * scale), min(ends[1], median + 12 * scale), 2049)
+        weights = np.ones(values.shape) if self.weights is None else self.weights
+        counts = np.array([np.histogram(x, edges, weights=w)[0] for x, w in zip(values, weights, strict=True)])
+        bandwidth = 0.8 * scale * values.size ** (-1 / 7)
+
+        def peaks(counts: Array, bandwidth: float) -> Array:
+            smooth, cover = (
+                ndimage.gaussian_filter1d(x, bandwidth / (edges[1] - edges[0]), mode="constant")
+                for x in (counts * 1.0, np.ones(2048))
+            )
+            return ((edges[1:] + edges[:-1]) / 2)[(smooth / cover).argmax(axis=-1)]
+
+        value, wider = peaks(counts.sum(axis=0), bandwidth), peaks(counts.sum(axis=0), 1.5 * bandwidth)
+        scatter = np.sqrt(((peaks(counts, bandwidth) - value) ** 2).mean() / len(counts))
+        return float(value), float(np.linalg.norm([scatter, wider - value, bandwidth / 3]))
+
+
+class Replicates(Draws):
+    """Independent runs of a randomised rule. The error comes from the spread of the runs."""
+
+    def _average(self, values: Array) -> tuple[Array, Array]:
+        means = (values if self.weights is None else values * self.weights).mean(axis=2)
+        return means.mean(axis=1), means.std(axis=1, ddof=1) / np.sqrt(means.shape[1])
+
+    def _tail_shape(self, values: Array) -> Array:
+        return chains.tail_shape(values if self.weights is None else values * self.weights)
+
+
+class Chains(Draws):
+    """Markov chains, with control variates where they help."""
+
+    def __init__(self, values: Array, controls: Controls | None = None) -> None:
+        super().__init__(values)
+        self.controls = controls
+
+    def _plain(self, values: Array) -> Array:
+        return super()._plain(values) if self.controls is None or not np.isfinite(values).all() else self.controls.adjusted_mean(values)
+
+    def _average(self, values: Array) -> tuple[Array, Array]:
+        mean, error = values.mean(axis=(1, 2)), chains.standard_error(values)
+        if self.controls is None:
+            return mean, error
+        shift, smaller = self.controls.average(values - mean[:, None, None])
+        better = (smaller < error) & (np.abs(shift) < 5 * error)
+        return np.where(better, mean + shift, mean), np.where(better, smaller, error)
+
+    @np.errstate(all="ignore")
+    def quantile(self, q: float) -> Numbers:
+        plain = super().quantile(q)
+        if self.controls is None or self.discrete:
+            return plain
+        step = min(0.05, q / 2, (1 - q) / 2)
+        slope = np.diff(self.spread(np.array([q - step, q + step])))[:, 0] / (2 * step)
+        found = Numbers.join([self.controls.quantile(x, q, plain.value[rows], slope[rows]) for x, rows in self._parts()])
+        better = (found.error < plain.error) & (np.abs(found.value - plain.value) < 5 * plain.error)
+        return plain.where(better, found)

@@ -1,0 +1,253 @@
+"""Named families, by formula. Parameters are flat arrays with an entry for each element."""
+
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from bayespe.laws.density import Density
+from bayespe.laws.law import Law
+from bayespe.numbers import Array, Numbers, Status
+from bayespe.numerics.line import Line
+
+# What SciPy's special functions and their inverses keep to, as a part of the value.
+_ACCURACY = 1e-14
+
+
+def _number(values: Array) -> str:
+    first = values.flat[0]
+    if (values == first).all():
+        return f"{first:.6g}"
+    return "[" + ", ".join(f"{value:.6g}" for value in values[:4]) + (", ...]" if len(values) > 4 else "]")
+
+
+class Family(Density):
+    name: str
+    error = 0.0
+
+    def __init__(self, **parameters: Any) -> None:
+        arrays = np.broadcast_arrays(*(np.asarray(value, float) for value in parameters.values()))
+        self.parameters = {name: np.ravel(array) for name, array in zip(parameters, arrays, strict=True)}
+        self.size = arrays[0].size
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{name}={_number(values)}' for name, values in self.shown().items())})"
+
+    def shown(self) -> dict[str, Array]:
+        return self.parameters
+
+    def at(self, element: Any = slice(None)) -> list[Array]:
+        return [values[element] for values in self.parameters.values()]
+
+    @cached_property
+    def line(self) -> Line:  # type: ignore[override]
+        lower, upper = self.bounds()
+        return Line(curve=self.logpdf, lower=lower, upper=upper, hints=self.spread(np.array([0.16, 0.5, 0.84])), density=0)
+
+    def centre(self) -> Array:
+        return Law.centre(self)
+
+    @np.errstate(all="ignore")
+    def mean(self) -> Numbers:
+        return _exact(self._mean(*self.at()))
+
+    @np.errstate(all="ignore")
+    def sd(self) -> Numbers:
+        return _exact(self._sd(*self.at()))
+
+    def quantile(self, q: float) -> Numbers:
+        return _exact(self.ppf(np.asarray(q), np.arange(self.size)))
+
+    @np.errstate(all="ignore")
+    def mode(self) -> Numbers:
+        mode, (lower, upper) = self._mode(*self.at()), self.bounds()
+        code = np.where((mode == lower) | (mode == upper), Status.BOUNDARY.code, Status.INTERIOR.code)
+        return Numbers.of(mode, status=np.where(np.isnan(mode), Status.NOT_UNIQUE.code, code))
+
+    @np.errstate(all="ignore")
+    def logpdf(self, x: Array, element: Array) -> Array:
+        lower, upper = self.bounds()
+        return np.where((x < lower[element]) | (x > upper[element]), -np.inf, self._logpdf(x, *self.at(element)))
+
+    @np.errstate(all="ignore")
+    def cdf(self, x: Array, element: Array) -> Array:
+        lower, upper = self.bounds()
+        return self._cdf(np.clip(x, lower[element], upper[element]), *self.at(element))
+
+    @np.errstate(all="ignore")
+    def ppf(self, q: Array, element: Array) -> Array:
+        return self._ppf(q, *self.at(element))
+
+    def bounds(self) -> tuple[Array, Array]:
+        lower, upper = self._support(*self.at())
+        return np.broadcast_to(lower, self.size), np.broadcast_to(upper, self.size)
+
+    def _support(self, *parameters: Any) -> tuple[Any, Any]:
+        return -np.inf, np.inf
+
+    @abstractmethod
+    def _logpdf(self, *args: Any, **kwargs: Any) -> Array: ...
+    @abstractmethod
+    def _cdf(self, *args: Any, **kwargs: Any) -> Array: ...
+    @abstractmethod
+    def _ppf(self, *args: Any, **kwargs: Any) -> Array: ...
+    @abstractmethod
+    def _mean(self, *args: Any, **kwargs: Any) -> Array: ...
+    @abstractmethod
+    def _sd(self, *args: Any, **kwargs: Any) -> Array: ...
+    @abstractmethod
+    def _mode(self, *args: Any, **kwargs: Any) -> Array: ...
+
+
+def _exact(values: Array) -> Numbers:
+    return Numbers.of(values, _ACCURACY * np.abs(values))
+
+
+class Normal(Family):
+    name = "Normal"
+
+    def __init__(self, *, mu: Any, sigma: Any) -> None:
+        super().__init__(mu=mu, sigma=sigma)
+
+    def _logpdf(self, x: Array, mu: Array, sigma: Array) -> Array:
+        return -0.5 * ((x - mu) / sigma) ** 2 - np.log(sigma * np.sqrt(2 * np.pi))
+
+    def _cdf(self, x: Array, mu: Array, sigma: Array) -> Array:
+        return special.ndtr((x - mu) / sigma)
+
+    def _ppf(self, q: Array, mu: Array, sigma: Array) -> Array:
+        return mu + sigma * special.ndtri(q)
+
+    def _mean(self, mu: Array, sigma: Array) -> Array:
+        return mu
+
+    def _sd(self, mu: Array, sigma: Array) -> Array:
+        return sigma
+
+    _mode = _mean
+
+
+class StudentT(Family):
+    name = "StudentT"
+
+    def __init__(self, *, nu: Any, mu: Any, sigma: Any) -> None:
+        super().__init__(nu=nu, mu=mu, sigma=sigma)
+
+    def _logpdf(self, x: Array, nu: Array, mu: Array, sigma: Array) -> Array:
+        return -(nu + 1) / 2 * np.log1p(((x - mu) / sigma) ** 2 / nu) - special.betaln(nu / 2, 0.5) - np.log(sigma * nu**0.5)
+
+    def _cdf(self, x: Array, nu: Array, mu: Array, sigma: Array) -> Array:
+        return special.stdtr(nu, (x - mu) / sigma)
+
+    def _ppf(self, q: Array, nu: Array, mu: Array, sigma: Array) -> Array:
+        return mu + sigma * np.where(q == 0.5, 0.0, special.stdtrit(nu, q))
+
+    def _mean(self, nu: Array, mu: Array, sigma: Array) -> Array:
+        return np.where(nu > 1, mu, np.nan)
+
+    def _sd(self, nu: Array, mu: Array, sigma: Array) -> Array:
+        return np.where(nu > 2, sigma * np.sqrt(nu / (nu - 2)), np.where(nu > 1, np.inf, np.nan))
+
+    def _mode(self, nu: Array, mu: Array, sigma: Array) -> Array:
+        return mu
+
+
+class Gamma(Family):
+    """x ** power has a Gamma distribution. With a power of -1 this is the InverseGamma."""
+
+    def __init__(self, *, shape: Any, rate: Any, power: float = 1.0) -> None:
+        super().__init__(shape=shape, rate=rate)
+        self.power = power
+        self.name = {1.0: "Gamma", -1.0: "InverseGamma"}.get(power, f"x**{power:g} ~ Gamma")
+
+    def shown(self) -> dict[str, Array]:
+        return dict(zip(("shape", "scale" if self.power == -1 else "rate"), self.at(), strict=True))
+
+    def _support(self, *parameters: Any) -> tuple[Any, Any]:
+        return 0.0, np.inf
+
+    def _logpdf(self, x: Array, shape: Array, rate: Array) -> Array:
+        # Taken about the mode of the logarithm, so that a large shape costs no digits of the variation.
+        log_ratio = self.power * np.log(x * (rate / shape) ** (1 / self.power))
+        at_mode = shape * (np.log(shape) - 1) - special.gammaln(shape) + np.log(abs(self.power))
+        return shape * (log_ratio - np.expm1(log_ratio)) - np.log(x) + at_mode
+
+    def _cdf(self, x: Array, shape: Array, rate: Array) -> Array:
+        return (special.gammainc if self.power > 0 else special.gammaincc)(shape, rate * x**self.power)
+
+    def _ppf(self, q: Array, shape: Array, rate: Array) -> Array:
+        return ((special.gammaincinv if self.power > 0 else special.gammainccinv)(shape, q) / rate) ** (1 / self.power)
+
+    def _mean(self, shape: Array, rate: Array) -> Array:
+        step = 1 / self.power
+        return np.where(shape + step > 0, special.poch(shape, step) / rate**step, np.inf)
+
+    def _sd(self, shape: Array, rate: Array) -> Array:
+        step = 1 / self.power
+        # The variance over the squared mean, which by ratios of gamma functions would cancel for a large shape.
+        middle = shape + step
+        series = step**2 * special.polygamma(1, middle) + step**4 * special.polygamma(3, middle) / 12
+        relative = np.where(shape > 300, np.expm1(series), special.poch(middle, step) / special.poch(shape, step) - 1)
+        return np.where(shape + 2 * step > 0, self._mean(shape, rate) * np.sqrt(relative), np.inf)
+
+    def _mode(self, shape: Array, rate: Array) -> Array:
+        return (np.maximum(shape - 1 / self.power, 0) / rate) ** (1 / self.power)
+
+
+class Beta(Family):
+    name = "Beta"
+
+    def __init__(self, *, alpha: Any, beta: Any) -> None:
+        super().__init__(alpha=alpha, beta=beta)
+
+    def _support(self, *parameters: Any) -> tuple[Any, Any]:
+        return 0.0, 1.0
+
+    def _logpdf(self, x: Array, a: Array, b: Array) -> Array:
+        return special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b)
+
+    def _cdf(self, x: Array, a: Array, b: Array) -> Array:
+        return special.betainc(a, b, x)
+
+    def _ppf(self, q: Array, a: Array, b: Array) -> Array:
+        return special.betaincinv(a, b, q)
+
+    def _mean(self, a: Array, b: Array) -> Array:
+        return a / (a + b)
+
+    def _sd(self, a: Array, b: Array) -> Array:
+        return np.sqrt(a * b / (a + b + 1)) / (a + b)
+
+    def _mode(self, a: Array, b: Array) -> Array:
+        tied = ((a < 1) & (b < 1)) | ((a == 1) & (b == 1))
+        return np.where(tied, np.nan, np.where((a > 1) & (b > 1), (a - 1) / (a + b - 2), (a > b) * 1.0))
+
+
+class Pareto(Family):
+    name = "Pareto"
+
+    def __init__(self, *, alpha: Any, m: Any) -> None:
+        super().__init__(alpha=alpha, m=m)
+
+    def _support(self, *parameters: Any) -> tuple[Any, Any]:
+        return parameters[1], np.inf
+
+    def _logpdf(self, x: Array, alpha: Array, m: Array) -> Array:
+        return np.log(alpha / x) - alpha * np.log(x / m)
+
+    def _cdf(self, x: Array, alpha: Array, m: Array) -> Array:
+        return -np.expm1(-alpha * np.log(x / m))
+
+    def _ppf(self, q: Array, alpha: Array, m: Array) -> Array:
+        return m * np.exp(-np.log1p(-q) / alpha)
+
+    def _mean(self, alpha: Array, m: Array) -> Array:
+        return np.where(alpha > 1, m * alpha / (alpha - 1), np.inf)
+
+    def _sd(self, alpha: Array, m: Array) -> Array:
+        return np.where(alpha > 2, m / (alpha - 1) * np.sqrt(alpha / (alpha - 2)), np.inf)
+
+    def _mode(self, alpha: Array, m: Array) -> Array:
+        return m

@@ -1,0 +1,106 @@
+"""A function of an exact marginal, where each output depends on one element."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from bayespe.laws.density import Density
+from bayespe.laws.draws import Replicates
+from bayespe.laws.law import Function, Law
+from bayespe.numbers import Array, Numbers, Status
+from bayespe.numerics.line import Line, ranks
+from bayespe.numerics.peaks import maximise
+
+
+class Mapped(Law):
+    """Output ``i`` is ``f(x, i)``, with x distributed as element ``source[i]`` of ``base``."""
+
+    def __init__(self, base: Density, source: Array, f: Function, discrete: bool = False) -> None:
+        self.base, self.source, self.f = base, source, np.errstate(all="ignore")(f)
+        self.size, self.discrete = len(source), discrete or base.discrete
+        self._rows = np.arange(self.size)[:, None]
+
+    def _by_layer(self, ask: Callable[[Array, Array], Numbers]) -> Numbers:
+        """Ask the base once for each output that an element has. ``ask`` gets each element's output, and if it has one."""
+        layer, parts, places = ranks(self.source, self.base.size), [], []
+        for number in range(layer.max() + 1):
+            outputs = np.flatnonzero(layer == number)
+            output = np.full(self.base.size, -1)
+            output[self.source[outputs]] = outputs
+            parts.append(ask(np.where(output < 0, outputs[0], output), output >= 0)[self.source[outputs]])
+            places.append(outputs)
+        return Numbers.join(parts)[np.argsort(np.concatenate(places))]
+
+    def _composed(self, g: Function, output: Array, used: Array) -> Function:
+        def composed(x: Array, element: Array) -> Array:
+            x, element = np.broadcast_arrays(x, element)
+            values, own = np.zeros(x.shape), used[element]
+            values[own] = g(self.f(x[own], output[element[own]]), output[element[own]])
+            return values
+
+        return composed
+
+    def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
+        return self._by_layer(lambda output, used: self.base.expect(self._composed(g, output, used)))
+
+    def log_expect(self, log_g: Function) -> Numbers:
+        return self._by_layer(lambda output, used: self.base.log_expect(self._composed(log_g, output, used)))
+
+    def _at(self, q: Array) -> Array:
+        return self.f(self.base.ppf(q, self.source[:, None]), self._rows)
+
+    @cached_property
+    def _direction(self) -> Array:
+        """1 where the function rises, -1 where it falls, 0 where it does both."""
+        values = self._at(special.ndtr(np.linspace(-7, 7, 1025 if self.size <= 64 else 65)))
+        rises, falls = (values[:, 1:] >= values[:, :-1]).all(axis=1), (values[:, 1:] <= values[:, :-1]).all(axis=1)
+        return np.where(rises, 1, np.where(falls, -1, 0))
+
+    @cached_property
+    def _sample(self) -> Replicates:
+        """A stratified sample, for what a function that turns does not give directly."""
+        strata = int(np.clip(2**20 // self.size, 256, 2**13))
+        q = (np.arange(strata) + np.random.default_rng(0).random((16, strata))) / strata
+        return Replicates(self._at(q.ravel()).reshape(self.size, 16, strata), discrete=self.discrete)
+
+    def spread(self, q: Array) -> Array:
+        direction = self._direction[:, None]
+        values = self._at(np.where(direction > 0, q, np.minimum(1 - q + 2e-12 * self.base.discrete, 1)))
+        return values if direction.all() else np.where(direction == 0, self._sample.spread(q), values)
+
+    def _carried(self, numbers: Numbers) -> Numbers:
+        lower, upper = (bound[self.source, None] for bound in self.base.bounds())
+        points = np.clip(numbers.value[:, None] + np.nan_to_num(numbers.error)[:, None] * [-1, 0, 1], lower, upper)
+        low, value, high = self.f(points, self._rows).T
+        return Numbers.of(value, np.nan_to_num(np.abs(high - low) / 2), numbers.code)
+
+    @np.errstate(all="ignore")
+    def quantile(self, q: float) -> Numbers:
+        falling = self.base.quantile(1 - q + 2e-12 * self.base.discrete)[self.source]
+        found = self._carried(self.base.quantile(q)[self.source].where(self._direction < 0, falling))
+        return found if self._direction.all() else found.where(self._direction == 0, self._sample.quantile(q))
+
+    @np.errstate(all="ignore")
+    def mode(self) -> Numbers:
+        grid = self._at(np.linspace(0.001, 0.999, 64))
+        if not self._direction.all() or (not self.base.discrete and (np.diff(grid) == 0).any()):
+            return self._sample.mode()
+        if self.base.discrete:
+            return self._carried(self.base.mode()[self.source])
+        lower, upper = (bound[self.source] for bound in self.base.bounds())
+        centre, scale = self.base.centre()[self.source], self.base.scale()[self.source]
+
+        def curve(x: Array, output: Array) -> Array:
+            room = np.minimum(np.minimum(x - lower[output], upper[output] - x), np.abs(x - centre[output]) + scale[output])
+            low, high = x - 1e-4 * room, x + 1e-4 * room
+            slope = np.abs(self.f(high, output) - self.f(low, output)) / (high - low)
+            return np.where(slope > 0, self.base.logpdf(x, self.source[output]) - np.log(slope), np.nan)
+
+        hints = self.base.ppf(special.ndtr(np.linspace(-6, 6, 49)), self.source[:, None])
+        found = maximise(Line(curve=curve, lower=lower, upper=upper, hints=hints, density=0))
+        # A peak in the farthest tail is the limit of a density that rises all the way to the end.
+        below, above = found.value < hints[:, 0], found.value > hints[:, -1]
+        ends = Numbers.of(np.where(below, lower, upper), status=np.full(self.size, Status.BOUNDARY.code))
+        return self._carried(found.where(below | above, ends))

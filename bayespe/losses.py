@@ -1,0 +1,226 @@
+"""Loss functions. Any function ``loss(theta, action)`` is a loss too; these know their Bayes action by formula.
+
+A loss applies to each element of a vector by itself.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bayespe.errors import InputError
+from bayespe.laws.law import Law
+from bayespe.numbers import Array, Numbers, Status
+
+__all__ = [
+    "Absolute", "Huber", "Linex", "Loss", "Pinball", "RelativeSquared", "Squared", "Stein", "WeightedSquared", "ZeroOne",
+]  # fmt: skip
+
+
+class Loss(ABC):
+    """Subclass this to give a loss of your own a formula."""
+
+    #: Whether the expected loss has a single valley in the action, so that a confined action is the nearest allowed.
+    convex = True
+
+    @abstractmethod
+    def __call__(self, theta: Any, action: Any) -> Any: ...
+
+    def action(self, law: Law) -> Numbers | None:
+        """The Bayes action by formula, or None to have the expected loss minimised."""
+        return None
+
+    def corners(self, action: Array) -> Array:
+        """The values of theta at which the loss is not smooth, a row for each action."""
+        return action[:, None]
+
+    def expected(self, law: Law, action: Array) -> Numbers:
+        return law.expect(lambda theta, element: self(theta, action[element]), self.corners(action))
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise InputError(message)
+
+
+@dataclass(frozen=True, slots=True)
+class Squared(Loss):
+    """(action - theta)**2. The Bayes action is the mean."""
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        return (action - theta) ** 2
+
+    def action(self, law: Law) -> Numbers:
+        return law.mean()
+
+    def expected(self, law: Law, action: Array) -> Numbers:
+        sd, mean = law.sd(), law.mean()
+        return Numbers.of(sd.value**2 + (action - mean.value) ** 2, 2 * (sd.value * sd.error + np.abs(action - mean.value) * mean.error), sd.code)
+
+
+@dataclass(frozen=True, slots=True)
+class Absolute(Loss):
+    """abs(action - theta). The Bayes action is the median."""
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        return np.abs(action - theta)
+
+    def action(self, law: Law) -> Numbers:
+        return law.quantile(0.5)
+
+
+@dataclass(frozen=True, slots=True)
+class ZeroOne(Loss):
+    """0 within ``tolerance`` of theta, else 1. With no tolerance the action is the MAP."""
+
+    tolerance: float = 0.0
+    convex = False
+
+    def __post_init__(self) -> None:
+        _require(0 <= self.tolerance < np.inf, f"ZeroOne needs a tolerance of at least 0, not {self.tolerance}.")
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        return (np.abs(action - theta) > self.tolerance) * 1.0
+
+    def corners(self, action: Array) -> Array:
+        return action[:, None] + [-self.tolerance, self.tolerance]
+
+
+@dataclass(frozen=True, slots=True)
+class Pinball(Loss):
+    """q for each unit too little, and 1 - q for each unit too much. The Bayes action is the q quantile."""
+
+    q: float
+
+    def __post_init__(self) -> None:
+        _require(0 < self.q < 1, f"Pinball needs a q strictly between 0 and 1, not {self.q}.")
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        return np.maximum(self.q * (theta - action), (1 - self.q) * (action - theta))
+
+    def action(self, law: Law) -> Numbers:
+        return law.quantile(self.q)
+
+
+@dataclass(frozen=True, slots=True)
+class Linex(Loss):
+    """exp(c d) - c d - 1, with d = action - theta. The Bayes action is -log E[exp(-c theta)] / c."""
+
+    c: float
+
+    def __post_init__(self) -> None:
+        _require(self.c != 0 and np.isfinite(self.c), f"Linex needs a finite c other than 0, not {self.c}.")
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        return np.expm1(self.c * (action - theta)) - self.c * (action - theta)
+
+    def action(self, law: Law) -> Numbers:
+        centre = law.centre()
+        found = law.log_expect(lambda theta, element: -self.c * (theta - centre[element]))
+        return Numbers.of(centre - found.value / self.c, found.error / abs(self.c), found.code).without(np.isinf(found.value), Status.INFINITE)
+
+    def expected(self, law: Law, action: Array) -> Numbers:
+        best, mean = self.action(law), law.mean()
+        value = np.expm1(self.c * (action - best.value)) - self.c * (action - mean.value)
+        return Numbers.of(value, abs(self.c) * (best.error + mean.error), np.maximum(best.code, mean.code))
+
+
+@np.errstate(all="ignore")
+def _ratio(top: Numbers, bottom: Numbers) -> Numbers:
+    value = top.value / bottom.value
+    found = Numbers.of(value, (top.error + np.abs(value) * bottom.error) / np.abs(bottom.value), np.maximum(top.code, bottom.code))
+    return found.without(np.isinf(top.value) | np.isinf(bottom.value), Status.INFINITE)
+
+
+@dataclass(frozen=True, slots=True)
+class WeightedSquared(Loss):
+    """weight(theta) (action - theta)**2. The Bayes action is E[weight theta] / E[weight]."""
+
+    weight: Callable[[Any], Any]
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        return self.weight(theta) * (action - theta) ** 2
+
+    def action(self, law: Law) -> Numbers:
+        total, centre = law.expect(lambda theta, element: self.weight(theta)), law.centre()
+        # The second pass is about the answer of the first, so that its error is that of the ratio.
+        for _ in range(2):
+            shift = _ratio(law.expect(lambda theta, e: self.weight(theta) * (theta - centre[e])), total)  # noqa: B023
+            centre = centre + np.nan_to_num(shift.value)
+        return Numbers.of(centre + 0 * shift.value, shift.error, shift.code)
+
+
+class RelativeSquared(WeightedSquared):
+    """((action - theta) / theta)**2. The Bayes action is E[1 / theta] / E[1 / theta**2]."""
+
+    def __init__(self) -> None:
+        super().__init__(_inverse_square)
+
+    def __repr__(self) -> str:
+        return "RelativeSquared()"
+
+
+def _inverse_square(theta: Any) -> Any:
+    return 1 / np.square(theta * 1.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Stein(Loss):
+    """Stein's or entropy loss, r - log(r) - 1 with r = action / theta. The Bayes action is 1 / E[1 / theta]."""
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        return action / theta - np.log(action / theta) - 1
+
+    def action(self, law: Law) -> Numbers:
+        return _ratio(Numbers.of(np.ones(law.size)), law.expect(lambda theta, element: np.where(theta < 0, np.nan, 1 / theta)))
+
+
+@dataclass(frozen=True, slots=True)
+class Huber(Loss):
+    """d**2 / 2 where abs(d) is at most ``delta``, and linear beyond, with d = action - theta."""
+
+    delta: float = 1.0
+
+    def __post_init__(self) -> None:
+        _require(0 < self.delta < np.inf, f"Huber needs a positive delta, not {self.delta}.")
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        size = np.abs(action - theta)
+        return np.where(size <= self.delta, size**2 / 2, self.delta * (size - self.delta / 2))
+
+    def corners(self, action: Array) -> Array:
+        return action[:, None] + [-self.delta, self.delta]
+
+
+@dataclass(frozen=True, slots=True)
+class _Function(Loss):
+    function: Callable[[Any, Any], Any]
+    convex = False
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        theta, action = np.broadcast_arrays(theta, action)
+        try:
+            values = np.asarray(self.function(theta, action), float)
+            if values.shape == theta.shape:
+                return values
+        except (TypeError, ValueError):
+            pass
+        return np.vectorize(self._once, otypes=[float])(theta, action)  # It was written for plain numbers.
+
+    def _once(self, theta: float, action: float) -> float:
+        try:
+            return self.function(theta, action)
+        except OverflowError:
+            return np.inf
+        except (ValueError, ZeroDivisionError):
+            return np.nan
+
+
+def as_loss(loss: Any) -> Loss:
+    if isinstance(loss, type) and issubclass(loss, Loss):
+        raise InputError(f"A loss must be an instance: write {loss.__name__}(...).")
+    if not callable(loss):
+        raise InputError(f"A loss is one from bayespe.losses or a function loss(theta, action), not {loss!r}.")
+    return loss if isinstance(loss, Loss) else _Function(loss)

@@ -1,0 +1,163 @@
+"""Splits a model into parts that are independent in the posterior."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+from pytensor.tensor.elemwise import CAReduce
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from bayespe.model.graph import Node, apply, varying
+from bayespe.model.kernels import fits, kernel, reduced_axes
+from bayespe.model.links import MOVES
+from bayespe.model.records import Factor
+from bayespe.model.spec import Spec
+from bayespe.numbers import Array
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Block:
+    """Free variables that share factors, with those factors."""
+
+    names: tuple[str, ...]
+    factors: tuple[Factor, ...]
+
+    def __str__(self) -> str:
+        return ", ".join(f"'{name}'" for name in self.names)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Groups:
+    """Independent sets of elements that are alike, and so can be handled as one array."""
+
+    #: For each coordinate of a group, the variable that it belongs to.
+    names: tuple[str, ...]
+    #: The flat position within that variable: a row for each group, a column for each coordinate.
+    elements: Array
+    #: Terms of the log density, each with the group of its every element, or -1 for none.
+    terms: tuple[tuple[Node, Array], ...]
+
+
+def components(size: int, left: Array, right: Array) -> Array:
+    """The connected component of each of ``size`` items, given the two ends of each edge."""
+    edges = sparse.coo_array((np.ones(len(left), bool), (left, right)), shape=(size, size))
+    return connected_components(edges, directed=False)[1]
+
+
+def find_blocks(spec: Spec) -> list[Block]:
+    sets = [{name} for name in spec.parameters]
+    for factor in spec.factors:
+        if joined := [names for names in sets if names & factor.variables]:
+            sets = [names for names in sets if names not in joined] + [set().union(*joined)]
+    blocks = [
+        Block(tuple(n for n in spec.parameters if n in names), tuple(f for f in spec.factors if f.variables & names))
+        for names in sets
+    ]
+    return sorted(blocks, key=lambda block: list(spec.parameters).index(block.names[0]))
+
+
+def one_group(spec: Spec, block: Block) -> Groups:
+    names = tuple(name for name in block.names for _ in range(spec.size(name)))
+    elements = np.concatenate([np.arange(spec.size(name)) for name in block.names])
+    return Groups(names, elements[None], tuple((factor.logp, np.zeros(1, int)) for factor in block.factors))
+
+
+def find_groups(spec: Spec, block: Block) -> list[Groups]:
+    """Split a block further, element by element."""
+    whole = one_group(spec, block)
+    scalars = len(whole.names) == len(block.names)
+    if scalars or any(spec.parameters[name].constraint for name in block.names):
+        return [whole]
+    terms = [term for factor in block.factors for term in _summands(spec, factor.logp)]
+    tracer = _Tracer(spec, block)
+    labels = tracer.trace(terms)
+    group = components(len(whole.names), *(np.concatenate([np.zeros(0, int), *ends]) for ends in tracer.edges))
+    if not group.any():
+        return [whole]
+    variable = np.repeat(np.arange(len(block.names)), [spec.size(name) for name in block.names])
+    counts = np.zeros((group.max() + 1, len(block.names)), int)
+    np.add.at(counts, (group, variable), 1)
+    signatures, kind = np.unique(counts, axis=0, return_inverse=True)
+    order, found = np.argsort(group, kind="stable"), []
+    for number, signature in enumerate(signatures):
+        members = order[kind[group[order]] == number].reshape(-1, signature.sum())
+        row = np.full(len(group) + 1, -1)
+        row[members] = np.arange(len(members))[:, None]
+        names = tuple(whole.names[member] for member in members[0])
+        placed = [(term, row[label].ravel()) for term, label in zip(terms, labels, strict=True)]
+        found.append(Groups(names, whole.elements[0][members], tuple(pair for pair in placed if pair[1].max() >= 0)))
+    return found
+
+
+def _summands(spec: Spec, node: Node) -> list[Node]:
+    """Arrays whose elements add up to the sum of the node's: a Potential often sums its own terms."""
+    free = [arg for arg in node.args if arg.free]
+    if not node.free or not any(step.kind == "Sum" for step in varying([node])):
+        return [node] if node.free and 0 not in spec.evaluate.shape(node) else []
+    if node.kind == "Sum":
+        return _summands(spec, node.args[0])
+    if node.ndim == 0 and node.kind in ("add", "sub", "neg"):
+        signs = [1 if node.kind == "add" or (node.kind == "sub" and place == 0) else -1 for place in range(len(node.args))]
+        parts = [(sign, part) for sign, arg in zip(signs, node.args, strict=True) for part in _summands(spec, arg)]
+        return [part if sign > 0 else apply(lambda x: -x, part) for sign, part in parts]
+    if node.ndim == 0 and len(node.args) == 2 and len(free) == 1:
+        known = next(arg for arg in node.args if not arg.free)
+        if node.kind == "mul" or (node.kind == "truediv" and known is node.args[1]):
+            scale = known if node.kind == "mul" else apply(lambda x: 1 / x, known)
+            return [apply(lambda x, c: x * c, part, scale) for part in _summands(spec, free[0])]
+    return [node]
+
+
+class _Tracer:
+    """Labels each array element with one coordinate that it depends on, and joins coordinates that meet."""
+
+    def __init__(self, spec: Spec, block: Block) -> None:
+        self.evaluate = spec.evaluate
+        self.edges: tuple[list[Array], list[Array]] = ([], [])
+        self.labels: dict[Node, Array] = {}
+        first = 0
+        for name in block.names:
+            self.labels[spec.node(name)] = first + np.arange(spec.size(name)).reshape(*spec.shape(name), 1)
+            first += spec.size(name)
+
+    def trace(self, terms: Sequence[Node]) -> list[Array]:
+        for node in varying(terms):
+            if node not in self.labels:
+                self.labels[node] = np.broadcast_to(self._label(node), (*self.evaluate.shape(node), 1))
+        return [self.labels[term] for term in terms]
+
+    def _label(self, node: Node) -> Array:
+        labels = [self.labels[arg] for arg in node.args if arg.free]
+        if node.elementwise:
+            return reduce(self._join, labels)
+        if node.kind == "Check":
+            shape = self.evaluate.shape(node)
+            return reduce(self._join, [x if fits(x.shape[:-1], shape) else self._collapse(x) for x in labels])
+        if isinstance(node.op, CAReduce):
+            return self._collapse(labels[0], reduced_axes(node))
+        if node.kind in MOVES and getattr(node.op, "set_instead_of_inc", True):
+            count = MOVES[node.kind] or len(node.args)
+            rest = [self.evaluate(arg) for arg in node.args[count:]]
+            if not any(arg.free for arg in node.args[count:]) and all(x.shape[-1] == 1 for x in rest):
+                moved = [self.labels.get(arg, np.full((*self.evaluate.shape(arg), 1), -1)) for arg in node.args[:count]]
+                return kernel(replace(node, dtype="int64"))(*moved, *rest)
+        if node.kind == "SearchsortedOp" and not node.args[0].free:
+            return labels[0]
+        if node.kind == "AdvancedSubtensor" and not node.args[0].free and node.args[0].ndim == len(node.args) - 1:
+            return reduce(self._join, labels)
+        return reduce(self._join, map(self._collapse, labels))
+
+    def _join(self, a: Array, b: Array) -> Array:
+        a, b = np.broadcast_arrays(a, b)
+        if (meet := (a != b) & (a >= 0) & (b >= 0)).any():
+            self.edges[0].append(a[meet])
+            self.edges[1].append(b[meet])
+        return np.maximum(a, b)
+
+    def _collapse(self, labels: Array, axes: tuple[int, ...] | None = None) -> Array:
+        axes = tuple(range(labels.ndim - 1)) if axes is None else axes
+        top = labels.max(axis=axes, keepdims=True, initial=-1)
+        self._join(labels, top)
+        return top.squeeze(axes)

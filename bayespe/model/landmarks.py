@@ -1,0 +1,118 @@
+"""Values of each variable at which the density may do something that no coarse scan would see."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayespe.model.evaluate import Evaluator
+from bayespe.model.graph import Node, is_number, uncovered, varying
+from bayespe.model.links import Link, Linker
+from bayespe.model.records import Factor
+from bayespe.model.spec import Spec
+from bayespe.numbers import Array
+from bayespe.numerics.line import distinct
+
+_MOST_SPOTS, _MOST_KINKS = 48, 1024
+_JOINS = {"ge", "gt", "le", "lt", "maximum", "minimum"}
+_JUMPS = {"floor", "ceil", "sign", "roundhalftoeven", "roundhalfawayfromzero", "trunc", "intdiv", "Argmax"}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Landmarks:
+    """Tables with a row for each element and data set, padded with NaN."""
+
+    #: Where a narrow mode may sit: the centres of priors and of their components, and the data.
+    spots: Mapping[str, Array]
+    #: Where the density may have a corner or a step.
+    kinks: Mapping[str, Array]
+
+
+def find_landmarks(spec: Spec, names: Collection[str], factors: Sequence[Factor]) -> Landmarks:
+    linker = Linker(spec)
+    spots: dict[str, list[Array]] = defaultdict(list)
+    kinks: dict[str, list[Array]] = defaultdict(list)
+
+    def record(found: dict[str, list[Array]], link: Link, most: int) -> None:
+        if len(link.terms) == 1 and link.direct and link.terms[0].atom.payload in names:
+            name = link.terms[0].atom.payload
+            found[name].append(_roots(link, spec.size(name), spec.batch, most))
+
+    for node in varying(factor.logp for factor in factors):
+        args = node.args
+        if node.kind in ("add", "sub") and len(node.free) == 1 and _is_simple(node):
+            record(spots, linker.affine(node), _MOST_SPOTS)
+        elif node.kind in ("abs", "sign"):
+            record(kinks, linker.affine(args[0]), _MOST_KINKS)
+        elif node.kind in _JOINS and len(args) == 2 and _is_simple(node):
+            record(kinks, linker.affine(args[0]) - linker.affine(args[1]), _MOST_KINKS)
+        elif node.kind == "SearchsortedOp" and not args[0].free:
+            knots = spec.evaluate(args[0]).reshape(-1, *[1] * (args[1].ndim + 1))
+            record(kinks, linker.affine(args[1]) - Link.known(knots), _MOST_KINKS)
+    for name in names:
+        own = linker(spec.parameters[name].node)
+        for centre in spec.parameters[name].centres:
+            values = spec.evaluate(centre)
+            if values.ndim > len(own.shape) + 1:  # mixture components along the last axis
+                values = np.moveaxis(values, -2, 0)
+            record(spots, own - Link.known(values), _MOST_SPOTS)
+    tables = [{name: _merged(found[name], spec.size(name) * spec.batch) for name in names} for found in (spots, kinks)]
+    return Landmarks(*tables)
+
+
+def _is_simple(node: Node) -> bool:
+    """Whether the node could be affine, judged without touching any data."""
+    return all(not step.elementwise or step.kind in ("add", "sub", "mul", "neg", "truediv", "cast", "second")
+               for step in varying(node.args))  # fmt: skip
+
+
+def _roots(link: Link, size: int, batch: int, most: int) -> Array:
+    """The values at which the link is zero, thinned evenly to ``most`` for each element."""
+    term = link.terms[0]
+    with np.errstate(all="ignore"):
+        rows, roots = map(np.ravel, np.broadcast_arrays(term.index * batch + np.arange(batch), -link.offset / term.coef))
+    rows, roots = rows[np.isfinite(roots)], roots[np.isfinite(roots)]
+    order = np.lexsort((roots, rows))
+    counts = np.bincount(rows, minlength=size * batch)[:, None]
+    width = min(most, int(counts.max(initial=0)))
+    ranks = np.where(counts > width, np.arange(width) * (counts - 1) // max(width - 1, 1), np.arange(width))
+    places = np.where(ranks < counts, np.cumsum(counts)[:, None] - counts + ranks, -1)
+    return np.append(roots[order], np.nan)[places]
+
+
+def _merged(tables: list[Array], rows: int) -> Array:
+    return distinct(np.concatenate([np.empty((rows, 0)), *tables], axis=1))
+
+
+def switches(factors: Sequence[Factor]) -> list[Node]:
+    """The nodes whose change marks a possible jump in the density."""
+    nodes = varying(factor.logp for factor in factors)
+    return [node for node in nodes if node.kind in _JUMPS or (node.dtype != "float64" and node.kind in {*_JOINS, "cast"})]
+
+
+def has_corners(spec: Spec, factors: Sequence[Factor], positive: Collection[str]) -> bool:
+    """Whether the density may fail to be smooth anywhere but at its walls."""
+    for node in varying(factor.logp for factor in factors):
+        if node.kind in ("abs", "sign"):
+            if not nonnegative(node.args[0], spec.evaluate, positive):
+                return True
+        elif node.kind in {"maximum", "minimum", "clip", "SearchsortedOp", *_JUMPS}:
+            return True
+        elif node.kind == "switch" and uncovered(node.args[0]).kind in _JOINS and node.args[0].free:
+            if not any(is_number(arg, -np.inf) for arg in node.args[1:]):
+                return True
+    return False
+
+
+def nonnegative(node: Node, evaluate: Evaluator, positive: Collection[str] = ()) -> bool:
+    """Whether the node is sure not to be negative."""
+    if not node.free:
+        return bool((evaluate(node) >= 0).all())
+    if node.kind in ("exp", "sqrt", "sqr", "abs", "sigmoid", "softplus"):
+        return True
+    if node.kind in ("DimShuffle", "Subtensor", "AdvancedSubtensor", "Alloc", "Sum", "pow", "reciprocal", "sign"):
+        return nonnegative(node.args[0], evaluate, positive)
+    if node.kind in ("add", "mul", "truediv"):
+        return all(nonnegative(arg, evaluate, positive) for arg in node.args)
+    return node.kind == "Free" and node.payload in positive

@@ -1,0 +1,249 @@
+"""Reads a PyMC model into a Spec."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import xarray as xr
+from pymc.distributions.distribution import support_point
+from pymc.logprob.basic import conditional_logp
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.tensor.shape import Shape_i
+
+from bayespe.errors import ModelError
+from bayespe.model.evaluate import Evaluator
+from bayespe.model.graph import Importer, Node, apply, constant, leaf, plain, substitute, walk
+from bayespe.model.records import Bijection, Distribution, Factor, Parameter
+from bayespe.model.spec import Spec
+
+# Arguments in the order in which PyMC stores them, which is not always how its users give them.
+_ARGUMENTS = {
+    "Bernoulli": "p", "Beta": "alpha beta", "Binomial": "n p", "Categorical": "p", "Dirichlet": "a",
+    "Exponential": "scale", "Flat": "", "Gamma": "alpha scale", "Geometric": "p", "HalfFlat": "",
+    "HalfNormal": "mu sigma", "InverseGamma": "alpha beta", "Laplace": "mu b", "LogNormal": "mu sigma",
+    "Multinomial": "n p", "MvNormal": "mu cov", "NegativeBinomial": "n p", "Normal": "mu sigma", "Pareto": "alpha m",
+    "Poisson": "mu", "StudentT": "nu mu sigma", "Cauchy": "mu sigma", "TruncatedNormal": "mu sigma lower upper",
+    "Uniform": "lower upper", "VonMises": "mu kappa", "Weibull": "alpha beta", "Wishart": "nu cholesky",
+}  # fmt: skip
+_BOUNDS = {
+    "LogTransform": (0.0, None), "LogExpM1": (0.0, None), "LogOddsTransform": (0.0, 1.0),
+    "CircularTransform": (-np.pi, np.pi),
+}  # fmt: skip
+_CONSTRAINTS = {"Ordered": "ordered", "SimplexTransform": "simplex", "ZeroSumTransform": "zero_sum"}
+
+
+def resolve(model: Any) -> Any:
+    """The model given, or that of the enclosing ``with``."""
+    if model is None and (model := pm.Model.get_context(error_if_none=False)) is None:
+        raise ModelError("No model was given, and the call is not inside a 'with pm.Model()' block.")
+    if not isinstance(model, pm.Model):
+        hint = " Call the function, and pass what it returns." if callable(model) else ""
+        raise ModelError(f"Expected a pm.Model, but got a {type(model).__name__}.{hint}")
+    return model.root
+
+
+def read(model: Any, data: Mapping[str, Any] | None = None) -> Spec:
+    """Read the model, which is left as it is."""
+    model = resolve(model)
+    if not model.free_RVs:
+        raise ModelError("The model has no free variable, so there is nothing to estimate.")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return _Reader(model).spec().with_data(data)
+
+
+class _Reader:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.tensors = _as_tensors(model)
+        self.data: dict[str, Any] = {}
+        self.inputs: dict[str, Node] = {}
+        self.copy = Importer({})
+        for variable in model.data_vars:
+            if isinstance(variable, SharedVariable):
+                self.copy.nodes[variable] = self._data(variable.name, variable.get_value())
+        self.values = {self.tensors[rv]: self._value(rv) for rv in model.basic_RVs}
+
+    def _data(self, name: str, values: Any) -> Node:
+        values = plain(values)
+        self.data[name] = values[..., None]
+        self.inputs[name] = leaf("Data", name, values.dtype.name, values.ndim)
+        return self.inputs[name]
+
+    def _value(self, rv: Any) -> Any:
+        """A placeholder for the variable's value. That of an observed variable may have any length."""
+        tensor = self.tensors[rv]
+        if rv in self.model.free_RVs:
+            value, node = tensor.type(), leaf("Free", rv.name, tensor.dtype, tensor.ndim)
+        else:
+            observed = self.model.rvs_to_values[rv]
+            value = pt.tensor(dtype=tensor.dtype, shape=(None,) * tensor.ndim)
+            is_constant = isinstance(observed, Constant)
+            node = self._data(rv.name, observed.data) if is_constant else self.copy(self.tensors[observed])
+        self.copy.nodes[value] = self.copy.nodes[tensor] = node
+        return value
+
+    def spec(self) -> Spec:
+        model = self.model
+        try:
+            logps = conditional_logp(self.values, warn_rvs=False)
+        except (NotImplementedError, RuntimeError) as error:
+            raise ModelError(f"PyMC cannot derive the model's log density: {error}") from error
+        factors = [self._factor(rv, logps[self.values[self.tensors[rv]]]) for rv in model.basic_RVs]
+        factors += [Factor(name=p.name, role="potential", logp=self.copy(self.tensors[p])) for p in model.potentials]
+        return Spec(
+            parameters={rv.name: self._parameter(rv) for rv in model.free_RVs},
+            factors=tuple(factors),
+            deterministics={d.name: self.copy(self.tensors[d]) for d in model.deterministics},
+            inputs=self.inputs,
+            data=self.data,
+            sources=self.copy.nodes,
+            dims={name: tuple(dims) for name, dims in model.named_vars_to_dims.items() if dims},
+            coords={dim: labels for dim, labels in model.coords.items() if labels is not None},
+        )
+
+    def _factor(self, rv: Any, logp: Any) -> Factor:
+        tensor = self.tensors[rv]
+        free = rv in self.model.free_RVs
+        factor = Factor(
+            name=rv.name,
+            role="prior" if free else "data",
+            logp=self.copy(logp),
+            value=self.copy(tensor),
+            distribution=self._distribution(tensor),
+            variable=tensor,
+        )
+        return factor if free else replace(factor, logp=self._resizable(factor))
+
+    def _resizable(self, factor: Factor) -> Node:
+        """PyMC broadcasts a log density to the declared size; make that the size of whatever data it meets."""
+        evaluate = Evaluator(self.data, {})
+        assert factor.value is not None
+        declared = evaluate.shape(factor.value)[: factor.logp.ndim]
+        written_by_user = set(walk(factor.distribution.args.values()))
+        sizes = {}
+        for node in walk([factor.logp]):
+            if node.kind == "Alloc" and node not in written_by_user and len(node.args) > len(declared):
+                given = node.args[1 : 1 + len(declared)]
+                fixed = all(step.kind != "Free" and not step.data for step in walk(given))
+                if fixed and tuple(evaluate(size).item() for size in given) == declared:
+                    sizes |= {size: apply(partial(_length, axis), factor.value) for axis, size in enumerate(given)}
+        return substitute([factor.logp], sizes)[0]
+
+    def _distribution(self, rv: Any) -> Distribution:
+        while rv.owner and type(rv.owner.op).__name__ == "DimShuffle":
+            rv = rv.owner.inputs[0]
+        op, inputs = rv.owner.op, rv.owner.inputs
+        name = type(op).__name__.removesuffix("RV")
+        if name == "Truncated":
+            base = self._family(op.base_rv_op, inputs[2:-2])
+            return Distribution(name, {"lower": self.copy(inputs[-2]), "upper": self.copy(inputs[-1])}, (base,))
+        if name == "Censored":
+            bounds = {"lower": self.copy(inputs[1]), "upper": self.copy(inputs[2])}
+            return Distribution(name, bounds, (self._distribution(inputs[0]),))
+        if name == "Mixture":
+            return Distribution(name, {"w": self.copy(inputs[1])}, tuple(map(self._distribution, inputs[2:])))
+        known = any(isinstance(op, getattr(pm, family)) for family in _ARGUMENTS)
+        return self._family(op, op.dist_params(rv.owner) if known else ())
+
+    def _family(self, op: Any, args: Any) -> Distribution:
+        for family, names in _ARGUMENTS.items():
+            if isinstance(op, getattr(pm, family)):
+                return Distribution(family, dict(zip(names.split(), map(self.copy, args), strict=True)))
+        name = type(op).__name__.removesuffix("RV")
+        return Distribution("CustomDist" if name.startswith("CustomDist") else name)
+
+    def _parameter(self, rv: Any) -> Parameter:
+        tensor = self.tensors[rv]
+        node, centre = self.copy(tensor), self._centre(tensor)
+        components = tensor.owner.inputs[2:] if isinstance(tensor.owner.op, pm.Mixture) else ()
+        initial = self.model.rvs_to_initial_values.get(rv)
+        if initial is None or isinstance(initial, str) or hasattr(initial, "owner"):
+            start = centre
+        else:
+            start = apply(lambda value, like: pt.broadcast_arrays(value, like)[0], initial, centre)
+        return Parameter(
+            name=rv.name, node=node, start=start, centres=(centre, *map(self._centre, components)),
+            restricted=_is_restricted(self.model.rvs_to_transforms.get(rv), tensor), **self._support(rv, tensor),
+        )  # fmt: skip
+
+    def _centre(self, rv: Any) -> Node:
+        try:
+            centre = self.copy(support_point(rv))
+            if all(node.kind != "Random" for node in walk([centre])):
+                return centre
+        except NotImplementedError:
+            pass
+        return self.copy(pt.zeros(pm.pytensorf.resolve_shapes(tuple(rv.shape)), rv.dtype))
+
+    def _support(self, rv: Any, tensor: Any) -> dict[str, Any]:
+        """What the variable's transform says of its support, which it may cut without a trace in the density."""
+        transform = self.model.rvs_to_transforms.get(rv)
+        if hasattr(transform, "lower"):  # the interval of pymc.dims
+            return {"lower": (_aligned(transform.lower, rv),), "upper": (_aligned(transform.upper, rv),)}
+        if transform is None or (hasattr(rv.type, "dims") and type(transform).__name__ not in _BOUNDS):
+            transform = _default_transform(tensor)
+        lower, upper, constraint = [], [], None
+        steps = [] if transform is None else getattr(transform, "transform_list", [transform])
+        for index, step in enumerate(steps):
+            name = type(step).__name__
+            if index == 0 and (name in _BOUNDS or hasattr(step, "args_fn")):
+                ends = _BOUNDS.get(name) or step.args_fn(*tensor.owner.inputs)
+                low, high = ([] if end is None else [self.copy(end)] for end in ends)
+                lower, upper = [end for end in low if not end.free], [end for end in high if not end.free]
+                constraint = "interval" if any(end.free for end in low + high) else None
+            elif name == "Ordered" and constraint is None and step.ascending:
+                constraint = "ordered"
+                lower += [constant(0.0)] if step.positive else []
+            else:
+                constraint = _CONSTRAINTS.get(name, "other") if index == 0 and name != "Ordered" else "other"
+        if constraint == "simplex" or type(tensor.owner.op).__name__ == "LogitNormal":
+            lower, upper = [constant(0.0)], [constant(1.0)]
+        bijection = self._bijection(rv.name, tensor, transform) if constraint else None
+        return {"lower": tuple(lower), "upper": tuple(upper), "constraint": constraint, "bijection": bijection}
+
+    def _bijection(self, name: str, tensor: Any, transform: Any) -> Bijection:
+        inputs = tensor.owner.inputs
+        forward = transform.forward(self.values[tensor], *inputs)
+        value = forward.type()
+        self.copy.nodes[value] = unconstrained = leaf("Free", name + "__", "float64", forward.ndim)
+        backward, log_jacobian = transform.backward(value, *inputs), transform.log_jac_det(value, *inputs)
+        return Bijection(unconstrained, self.copy(backward), self.copy(log_jacobian), self.copy(forward))
+
+
+def _length(axis: int, value: Any) -> Any:
+    return Shape_i(axis)(value)
+
+
+def _aligned(bound: Any, rv: Any) -> Node:
+    labelled = xr.Variable(bound.dims, bound.data)
+    return constant(labelled.set_dims(rv.dims).values)
+
+
+def _is_restricted(transform: Any, tensor: Any) -> bool:
+    def identity(transform: Any) -> tuple[str, Any]:
+        return type(transform).__name__, getattr(getattr(transform, "args_fn", None), "__code__", None)
+
+    return transform is not None and identity(transform) != identity(_default_transform(tensor))
+
+
+def _default_transform(tensor: Any) -> Any:
+    return pm.distributions.transforms._default_transform(tensor.owner.op, tensor)
+
+
+def _as_tensors(model: Any) -> dict[Any, Any]:
+    """Each variable of the model as an ordinary tensor, which those of pymc.dims are not."""
+    observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
+    variables = [*model.basic_RVs, *model.potentials, *model.deterministics, *observed]
+    labelled = {v for v in model.named_vars.values() if hasattr(v.type, "dims")}
+    if not labelled:
+        return {variable: variable for variable in variables}
+    tensors = [variable.values if hasattr(variable.type, "dims") else variable for variable in variables]
+    return dict(zip(variables, rewrite_graph(tensors, include=("lower_xtensor",), clone=True), strict=True))

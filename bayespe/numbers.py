@@ -1,0 +1,103 @@
+"""Numbers that carry their error and, where they are withheld, the reason."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+type Array = NDArray[Any]
+
+EPSILON = float(np.finfo(float).eps)
+
+
+class Status(StrEnum):
+    """What kind of answer a number is. Members run from the best to the worst."""
+
+    OK = "ok"
+    INTERIOR = "interior"
+    BOUNDARY = "boundary"
+    INFINITE = "infinite"
+    UNDEFINED = "undefined"
+    NOT_UNIQUE = "not_unique"
+    UNBOUNDED = "unbounded"
+    NO_SOLUTION = "no_solution"
+    HEAVY_TAILS = "heavy_tails"
+    NOT_CONVERGED = "not_converged"
+    UNRELIABLE = "unreliable"
+    TOO_LARGE = "too_large"
+    FAILED = "failed"
+
+    @property
+    def code(self) -> int:
+        return STATUSES.index(self)
+
+    @property
+    def reason(self) -> str:
+        return _REASONS[self]
+
+
+STATUSES = tuple(Status)
+
+_REASONS = {
+    Status.OK: "the value holds to within its error",
+    Status.INTERIOR: "the maximum lies inside the support",
+    Status.BOUNDARY: "the optimum lies on the boundary of the support",
+    Status.INFINITE: "the expectation is infinite; the median always exists",
+    Status.UNDEFINED: "the expectation does not exist; the median always does",
+    Status.NOT_UNIQUE: "several values are equally good",
+    Status.UNBOUNDED: "the density has no maximum: it keeps growing, as in a funnel; try map(marginal=True)",
+    Status.NO_SOLUTION: "no value inside the support solves the equations",
+    Status.HEAVY_TAILS: "the tails of the draws are too heavy for this expectation to be trusted; use the median",
+    Status.NOT_CONVERGED: "the computation did not reach its accuracy",
+    Status.UNRELIABLE: "the chains cannot be trusted; see the diagnostics",
+    Status.TOO_LARGE: "the quantity has too many elements to hold its draws; ask for a part of it with of=",
+    Status.FAILED: "the data set has no posterior",
+}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Numbers:
+    """Flat arrays of values, their errors and their status codes."""
+
+    value: Array
+    error: Array
+    code: Array
+
+    @classmethod
+    def of(cls, value: ArrayLike, error: ArrayLike = 0.0, status: Status | Array = Status.OK) -> "Numbers":
+        """Broadcast the parts. A value that is not finite gets a status that says so, and no error."""
+        value = np.atleast_1d(np.asarray(value, float))
+        code = np.broadcast_to(status.code if isinstance(status, Status) else status, value.shape)
+        finite = np.isfinite(value)
+        unexplained = np.where(np.isnan(value), Status.UNDEFINED.code, Status.INFINITE.code)
+        code = np.where(~finite & (code <= Status.INTERIOR.code), unexplained, code).astype(np.int8)
+        return cls(value, np.where(finite, np.maximum(error, 4 * EPSILON * np.abs(value)), np.nan), code)
+
+    @classmethod
+    def withheld(cls, size: int, status: Status) -> "Numbers":
+        return cls.of(np.full(size, np.nan), status=status)
+
+    @classmethod
+    def join(cls, parts: Sequence["Numbers"]) -> "Numbers":
+        return cls(*(np.concatenate([getattr(part, field) for part in parts]) for field in cls.__slots__))
+
+    def __getitem__(self, index: Any) -> "Numbers":
+        return Numbers(self.value[index], self.error[index], self.code[index])
+
+    def where(self, mask: Array, other: "Numbers") -> "Numbers":
+        """Take ``other`` where the mask holds."""
+        return Numbers(*(np.where(mask, getattr(other, field), getattr(self, field)) for field in self.__slots__))
+
+    def without(self, mask: Array, status: Status) -> "Numbers":
+        return self.where(mask, Numbers.withheld(1, status))
+
+    def has(self, status: Status) -> Array:
+        return self.code == status.code
+
+    @property
+    def status(self) -> Status:
+        """The worst status of any element."""
+        return STATUSES[int(self.code.max(initial=0))]

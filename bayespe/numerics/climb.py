@@ -1,0 +1,109 @@
+"""Newton's method from many starts at once. Each start keeps a frame of its own, so units do not matter."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayespe.numbers import Array
+
+#: ``f(u, problem)``: the value at each row of ``u``.
+type Height = Callable[[Array, Array], Array]
+#: ``gradient(u)``: the gradient at each row of ``u``.
+type Slope = Callable[[Array], Array]
+
+_STEPS = np.array([1.0, 0.5, 0.15, 0.02, 1e-3, 1e-5, 2.0, 6.0, 40.0])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Summits:
+    """Local maxima. Near one, ``u + frame @ z`` with standard Normal ``z`` approximates the density."""
+
+    u: Array
+    value: Array
+    frame: Array
+    #: Whether the frame fits the curvature, which it cannot on a plateau or at a wall.
+    settled: Array
+
+    def __getitem__(self, index: Array | int | slice) -> "Summits":
+        return Summits(self.u[index], self.value[index], self.frame[index], self.settled[index])
+
+
+def _derivatives(f: Height, slope: Slope | None, u: Array, value: Array, steps: Array, problem: Array) -> tuple[Array, Array]:
+    """The gradient and the Hessian in units of the rows of ``steps``."""
+    count, dim = u.shape
+    if slope is not None:
+        points = u[:, None] + np.concatenate([steps, -steps, 0 * steps[:, :1]], axis=1)
+        slopes = slope(points.reshape(-1, dim)).reshape(count, -1, dim) @ steps.mT
+        hessian = (slopes[:, :dim] - slopes[:, dim:-1]) / 2
+        lost = ~np.isfinite(hessian).all(axis=2)
+        hessian = np.where(lost[:, None] | lost[..., None], 0, hessian + hessian.mT) / 2
+        hessian[:, range(dim), range(dim)] = np.where(lost, np.nan, hessian.diagonal(axis1=1, axis2=2))
+        return slopes[:, -1], hessian
+    i, j = np.triu_indices(dim, 1)
+    moves = np.concatenate([steps, steps[:, i] + steps[:, j]], axis=1)
+    points = u[:, None] + np.concatenate([moves, -moves], axis=1)
+    values = f(points.reshape(-1, dim), np.repeat(problem, points.shape[1])).reshape(count, 2, -1)
+    bends = (values - value[:, None, None]).sum(axis=1)
+    hessian = np.empty((count, dim, dim))
+    hessian[:, range(dim), range(dim)] = bends[:, :dim]
+    hessian[:, i, j] = hessian[:, j, i] = (bends[:, dim:] - bends[:, i] - bends[:, j]) / 2
+    return (values[:, 0, :dim] - values[:, 1, :dim]) / 2, hessian
+
+
+def _newton(gradient: Array, hessian: Array, idle: Array) -> tuple[Array, Array, Array]:
+    """A step that leaves saddles, the change of frame that makes the curvature one, and whether that is small."""
+    dim = gradient.shape[1]
+    diagonal = hessian.diagonal(axis1=1, axis2=2)
+    blocked = ~np.isfinite(diagonal) | ~np.isfinite(gradient)
+    size = np.where(idle, 1.0, np.where(blocked, 100.0, np.abs(diagonal)))
+    scale = np.clip(size, 1e-4, 1e60) ** -0.5
+    # Steps far from the right size give curvatures that are only good for resizing them.
+    trusted = ~(blocked | idle) & (size > 1e-4)
+    unit = np.where(trusted[:, None] & trusted[..., None] & np.isfinite(hessian), -hessian * scale[:, None] * scale[..., None], 0)
+    unit[:, range(dim), range(dim)] = np.where(trusted, np.clip(unit.diagonal(axis1=1, axis2=2), -1, 1), 1.0)
+    curvature, axes = np.linalg.eigh(np.clip(unit, -1e3, 1e3))
+    stretch = np.maximum(np.abs(curvature), 1e-5) ** -0.5
+    pull = (np.where(blocked, 0, gradient * scale)[:, None] @ axes)[:, 0] * stretch
+    pull = np.where(curvature < 0, np.where(pull < 0, -1, 1) * np.maximum(np.abs(pull), 0.5), pull)
+    step = scale * (axes @ (pull * stretch)[..., None])[..., 0]
+    change = np.maximum(scale, 1e-3)[..., None] * (axes * stretch[:, None]) @ axes.mT
+    fits = (np.abs(np.log(size)) < 1).all(axis=1) & (curvature > 0.3).all(axis=1)
+    return step, change, fits
+
+
+@np.errstate(all="ignore")
+def climb(
+    f: Height, start: Array, frame: Array, limits: tuple[Array, Array], *,
+    slope: Slope | None = None, precise: bool = False, rounds: int = 100,
+) -> Summits:  # fmt: skip
+    """Go uphill from each start, along the columns of its frame; a zero column holds a coordinate still.
+
+    The default measures curvature over half a standard deviation, which sees past corners and suits a sampler or
+    a grid. ``precise`` locates the maximum itself.
+    """
+    floor, ceiling = (np.broadcast_to(limit, start.shape) for limit in limits)
+    u, frame = np.clip(start, floor, ceiling), frame.copy()
+    value = f(u, np.arange(len(u)))
+    settled, stalls = np.zeros(len(u), bool), np.zeros(len(u), int)
+    active = np.flatnonzero(np.isfinite(value))
+    tolerance, spacing = (1e-11, 2e-3) if precise else (1e-2, 0.5)
+    for _ in range(rounds):
+        if not len(active):
+            break
+        here, axes, height = u[active], frame[active], value[active]
+        h = np.maximum(spacing, np.sqrt(1e-12 * np.abs(height)))[:, None]
+        gradient, hessian = _derivatives(f, slope, here, height, axes.mT * h[..., None], active)
+        step, change, fits = _newton(gradient / h, hessian / h[..., None] ** 2, ~axes.any(axis=1))
+        trials = here[:, None] + _STEPS[:, None] * (axes @ step[..., None]).mT
+        trials = np.clip(trials, floor[active, None], ceiling[active, None])
+        values = f(trials.reshape(-1, u.shape[1]), np.repeat(active, len(_STEPS))).reshape(len(active), -1)
+        values = np.where(np.isfinite(values), values, -np.inf)
+        best = (np.arange(len(active)), values.argmax(axis=1))
+        gain = values[best] - height
+        u[active[gain > 0]], value[active[gain > 0]] = trials[best][gain > 0], values[best][gain > 0]
+        frame[active] = np.clip(axes @ change, -1e120, 1e120)
+        stalled = gain <= tolerance + 1e-15 * np.abs(height)
+        stalls[active], settled[active] = np.where(stalled, stalls[active] + 1, 0), fits
+        active = active[~(stalled & fits) & (stalls[active] < 8)]
+    return Summits(u, value, frame, settled)

@@ -1,0 +1,159 @@
+"""Finds the peaks of functions of one variable, at any scale and without derivatives."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bayespe.numbers import EPSILON, Array, Numbers, Status
+from bayespe.numerics.line import Line, along, best_first, group_max, log_jacobian, ranks, spans
+
+_QUARTERS = np.array([0.25, 0.5, 0.75])
+#: A peak this far below the highest, in log mass, does not matter.
+NEGLIGIBLE = 40.0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Brackets:
+    """For each peak its group, and three points with their values, the highest in the middle."""
+
+    group: Array
+    x: Array
+    value: Array
+
+    def __getitem__(self, index: Array) -> "Brackets":
+        return Brackets(self.group[index], self.x[index], self.value[index])
+
+    @property
+    def drops(self) -> Array:
+        return self.value[:, 1:2] - self.value[:, ::2]
+
+
+def noise(value: Array) -> Array:
+    """Differences below this are rounding."""
+    return 1e-10 + 1e-13 * np.abs(np.nan_to_num(value, posinf=0, neginf=0))
+
+
+def scan(line: Line, most: int) -> Brackets:
+    """The highest local maxima on the line's grid."""
+    grid = line.grid()
+    values = line(grid, np.arange(len(line))[:, None])
+    last = (~np.isnan(grid)).sum(axis=1) - 1
+    walled = np.pad(values, ((0, 0), (1, 1)), constant_values=-np.inf)
+    step = np.diff(walled, axis=1)
+    slope = np.where(np.abs(step) > 10 * noise(walled[:, 1:]), np.sign(step), 0)
+    # A plateau belongs to the slope before it.
+    latest = np.maximum.accumulate(np.where(slope != 0, np.arange(slope.shape[1]), 0), axis=1)
+    group, middle = np.nonzero((np.take_along_axis(slope, latest, axis=1)[:, :-1] > 0) & (slope[:, 1:] < 0))
+    index = np.stack([np.maximum(latest[group, middle] - 1, 0), middle, np.minimum(middle + 1, last[group])], axis=1)
+    found = Brackets(group, grid[group[:, None], index], values[group[:, None], index])
+    found = found[best_first(found.value[:, 1], group)]
+    return found[ranks(found.group, len(line)) < most]
+
+
+def zoom(line: Line, found: Brackets, tolerance: float) -> Brackets:
+    """Shrink each bracket until both its ends are within ``tolerance`` of its top, or it cannot shrink."""
+    x, value = found.x.copy(), found.value.copy()
+    for _ in range(60):
+        smallest = 1.0 if line.discrete else 4 * EPSILON * np.abs(x[:, 1:2])
+        steep = value[:, 1:2] - value[:, ::2] > tolerance + noise(value[:, 1:2])
+        active = np.flatnonzero((steep & (np.diff(x, axis=1) > smallest)).any(axis=1))
+        if not len(active):
+            break
+        group = found.group[active]
+        anchors = np.stack([line.lower[group], line.upper[group], np.zeros(len(group))], axis=1)
+        sides = [along(spans(x[active, i], x[active, i + 1], anchors), _QUARTERS) for i in (0, 1)]
+        fresh = line.clip(np.concatenate(sides, axis=1), group[:, None])
+        points = np.concatenate([x[active][:, [1, 0, 2]], fresh], axis=1)
+        values = np.concatenate([value[active][:, [1, 0, 2]], line(fresh, group[:, None])], axis=1)
+        rows = np.arange(len(active))[:, None]
+        top = values.argmax(axis=1)[:, None]
+        offset = points - points[rows, top]
+        before, after = np.where(offset < 0, offset, -np.inf), np.where(offset > 0, offset, np.inf)
+        left = np.where(np.isfinite(before.max(axis=1)), before.argmax(axis=1), top[:, 0])
+        right = np.where(np.isfinite(after.min(axis=1)), after.argmin(axis=1), top[:, 0])
+        index = np.stack([left, top[:, 0], right], axis=1)
+        x[active], value[active] = points[rows, index], values[rows, index]
+    return Brackets(found.group, x, value)
+
+
+def widths(line: Line, found: Brackets) -> Array:
+    """On each side of each peak, about the sd of a Normal that falls as fast."""
+    centre, group, side = found.x[:, 1:2], found.group[:, None], np.array([-1.0, 1.0])
+    room = np.abs(np.stack(line.ends, axis=1)[found.group] - centre)
+    distance, drop = np.abs(found.x[:, ::2] - centre), np.nan_to_num(found.drops, posinf=1e9)
+    smallest = 1.0 if line.discrete else np.maximum(4 * EPSILON * np.abs(centre), 1e-200)
+    for attempt in range(24):
+        poor = ((drop < 0.1) & (distance < room)) | ((drop > 12) & (distance > smallest) & (attempt < 12))
+        if not poor.any():
+            break
+        factor = np.clip(np.sqrt(2 / np.maximum(drop, 1e-12)), 0.1, 30.0 * (attempt + 1))
+        distance = np.where(poor, np.minimum(np.maximum(distance * factor, smallest), room), distance)
+        values = line(np.where(poor, line.clip(centre + side * distance, group), np.nan), group)
+        drop = np.where(poor, np.nan_to_num(found.value[:, 1:2] - values, posinf=1e9), drop)
+    return np.maximum(distance / np.sqrt(2 * np.clip(drop, 0.1, 12)), smallest)
+
+
+def heavy_peaks(line: Line) -> tuple[Brackets, Array]:
+    """The peaks that hold mass, each group's heaviest first, and their widths. A pole at a bound is not a peak."""
+    if not line.discrete:
+        curve, lower, upper = line.curve, line.lower, line.upper
+        line = replace(line, curve=lambda x, g: _finite(curve(x, g)) + log_jacobian(x, lower[g], upper[g]))
+    found = zoom(line, scan(line, 8 * max(line.density, 1) + line.hints.shape[1]), 2.0)
+    width = widths(line, found)
+    stretch = 0 if line.discrete else log_jacobian(found.x[:, 1], line.lower[found.group], line.upper[found.group])
+    mass = found.value[:, 1] + np.log(width.sum(axis=1)) - stretch
+    order = best_first(mass, found.group)
+    order = order[(mass > group_max(mass, found.group, len(line))[found.group] - NEGLIGIBLE)[order]]
+    return found[order], width[order]
+
+
+def _finite(values: Array) -> Array:
+    return np.where(values < np.inf, values, -np.inf)
+
+
+@np.errstate(all="ignore")
+def maximise(line: Line) -> Numbers:
+    """The global maximiser of each curve, or NaN with the reason."""
+    size = len(line)
+    found = zoom(line, scan(line, 8 * max(line.density, 1) + line.hints.shape[1]), 0.0 if line.discrete else 1e-8)
+    group, x, value = found.group, found.x[:, 1].copy(), found.value[:, 1].copy()
+    code = np.where(np.isinf(found.value[:, ::2]).any(axis=1), Status.BOUNDARY.code, Status.INTERIOR.code)
+    width = widths(line, found)
+    if line.discrete:
+        beside = np.where(line.clip(x[:, None] + [-1, 1], group[:, None]) != x[:, None], x[:, None] + [-1, 1], np.nan)
+        error = np.zeros(len(x))
+    else:
+        x, error = _vertex(line, found)
+        beside = x[:, None] + 0.05 * width * [-1, 1]
+        beside[(line.clip(beside, group[:, None]) != beside) | (width < 1e-6 * width.max(axis=1, keepdims=True))] = np.nan
+    flat = (np.abs(line(beside, group[:, None]) - value[:, None]) <= noise(value)[:, None] / 100).any(axis=1)
+    code[flat] = Status.NOT_UNIQUE.code
+    for bound, end, inward in zip((line.lower, line.upper), line.ends, (1, -1), strict=True):
+        bound, end = bound[group], end[group]
+        inner = np.where(np.isfinite(bound), bound + [[1], [16], [256]] * (end - bound), end)
+        at_end, near, farther = line(line.clip(inner, group), group)
+        valley = line(line.clip((x + end) / 2, group), group) < value - 1e-6
+        reached = (at_end >= value - noise(value)) & ~valley & ((inward * (x - end) <= 0) | (not line.discrete))
+        unbounded = reached & np.isinf(bound)
+        code[unbounded] = Status.UNBOUNDED.code
+        reached &= ~unbounded & ~flat
+        x[reached], error[reached], code[reached] = bound[reached], 0.0, Status.BOUNDARY.code
+        # Toward a pole the density rises by equal steps in the log of the distance.
+        value[reached & (at_end - near > 1e-3) & (near - farther < 4 * (at_end - near))] = np.inf
+    order = best_first(value, group)
+    best = np.full(size, -1)
+    best[group[order][::-1]] = order[::-1]
+    top = best[group]
+    apart = np.abs(x - x[top]) > (0.5 if line.discrete else 0.01 * np.minimum(width, width[top]).max(axis=1))
+    code[top[apart & (value >= value[top] - noise(value))]] = Status.NOT_UNIQUE.code
+    x, error, code = np.append(x, np.nan)[best], np.append(error, 0)[best], np.append(code, Status.NOT_CONVERGED.code)[best]
+    return Numbers.of(np.where(code > Status.BOUNDARY.code, np.nan, x), error, code)
+
+
+def _vertex(line: Line, found: Brackets) -> tuple[Array, Array]:
+    """The top of the parabola through each bracket where the curve is smooth, else the middle; and the error."""
+    (left, right), (fall_left, fall_right) = np.diff(found.x, axis=1).T, found.drops.T
+    shift = (fall_left * right**2 - fall_right * left**2) / (2 * (fall_left * right + fall_right * left))
+    x = found.x[:, 1] + np.clip(np.nan_to_num(shift), -left, right)
+    better = line(x, found.group) >= found.value[:, 1] - noise(found.value[:, 1]) / 100
+    return np.where(better, x, found.x[:, 1]), (left + right) / 4

@@ -1,0 +1,177 @@
+"""Looks for all the summits of a function of several variables."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayespe.numbers import Array
+from bayespe.numerics.climb import Height, Slope, Summits, climb
+from bayespe.numerics.line import Line, best_first, group_max, ranks
+from bayespe.numerics.peaks import scan
+
+_MOST_SUMMITS = 12
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Surface:
+    """A function of an unconstrained vector for each of several problems. Arrays have a row for each problem."""
+
+    height: Height
+    #: Maps rows of unconstrained coordinates to the parameters as declared.
+    declared: Callable[[Array, Array], Array]
+    start: Array
+    limits: tuple[Array, Array]
+    discrete: Array
+    #: For each coordinate, tables of where a narrow summit may sit, and of where there may be a corner.
+    spots: Sequence[Array]
+    kinks: Sequence[Array]
+    #: Array elements touched by one evaluation.
+    cost: float
+    slope: Slope | None = None
+
+    def climb(self, u: Array, problem: Array, frame: Array | None = None, *, precise: bool = False, rounds: int = 100) -> Summits:
+        frame = np.broadcast_to(np.diag(~self.discrete * 1.0), (*u.shape, u.shape[1])) if frame is None else frame
+        limits = self.limits[0][problem], self.limits[1][problem]
+        return climb(lambda u, i: self.height(u, problem[i]), u, frame, limits, slope=self.slope, precise=precise, rounds=rounds)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Found:
+    """Distinct summits, by problem and best first. ``score`` is the height, or the log mass of a Normal fitted there."""
+
+    summits: Summits
+    problem: Array
+    score: Array
+
+    def __getitem__(self, index: Array) -> "Found":
+        return Found(self.summits[index], self.problem[index], self.score[index])
+
+    @property
+    def best(self) -> "Found":
+        return self[np.flatnonzero(np.diff(self.problem, prepend=-1))]
+
+
+@np.errstate(all="ignore")
+def search(surface: Surface, *, by_mass: bool, hints: tuple[Array, Array] | None = None) -> Found:
+    """Climb from scattered starts, then from whatever scans and reflections of the summits suggest.
+
+    A problem that has no point of positive density has no summit. ``hints`` are further starts and their problems.
+    """
+    size, dim = surface.start.shape
+    rng, everyone = np.random.default_rng(0), np.arange(size)
+    # Each Newton step costs about this; large problems get fewer starts.
+    effort = int(np.clip(3e6 / (dim * (surface.cost + dim**2)), 1, 8))
+    offsets = rng.standard_normal((effort, dim)) * np.resize([1.0, 2.0, 5.0, 10.0], (effort, 1))
+    starts = [(surface.start, everyone), _around(surface.start, everyone, offsets), *([hints] if hints else [])]
+    starts.append(_scanned(surface, surface.start, everyone, together=True))
+    found = _distinct(surface, _climbed(surface, starts, by_mass))
+    if len(lost := np.setdiff1d(everyone, found.problem)):
+        found = _distinct(surface, found, _climbed(surface, [_anywhere_valid(surface, lost, rng)], by_mass))
+    fresh = found
+    for _ in range(40 if surface.discrete.any() else 3):
+        fresh = fresh[ranks(fresh.problem, size) < 2]
+        if not len(fresh.problem):
+            break
+        starts = [_scanned(surface, fresh.summits.u, fresh.problem, together=False), *_reflected(surface, fresh, rng, effort)]
+        before = found
+        found = _distinct(surface, found, _climbed(surface, starts, by_mass))
+        more = np.bincount(found.problem, minlength=size) > np.bincount(before.problem, minlength=size)
+        higher = group_max(found.score, found.problem, size) > group_max(before.score, before.problem, size) + 0.1
+        fresh = found[(higher | (more & ~surface.discrete.any()))[found.problem]]
+    return found
+
+
+def _around(u: Array, problem: Array, offsets: Array) -> tuple[Array, Array]:
+    return (u[:, None] + offsets).reshape(-1, u.shape[1]), np.repeat(problem, offsets.shape[-2])
+
+
+def _scanned(surface: Surface, u: Array, problem: Array, together: bool) -> tuple[Array, Array]:
+    """Starts at the other peaks along each axis through ``u``, or with all coordinates at their highest peaks."""
+    count, dim = u.shape
+
+    def curve(t: Array, axis: Array) -> Array:
+        points = u[axis // dim]
+        points[np.arange(len(t)), axis % dim] = t
+        return surface.height(points, problem[axis // dim])
+
+    spots = np.full((count, dim, max(table.shape[1] for table in surface.spots)), np.nan)
+    for j, table in enumerate(surface.spots):
+        spots[:, j, : table.shape[1]] = table[problem]
+    near = u[..., None] + np.array([-16, -8, -4, -2, -1, 0, 1, 2, 4, 8, 16])
+    hints = np.concatenate([spots, near, -u[..., None]], axis=2).reshape(count * dim, -1)
+    far = np.full(count * dim, np.inf)
+    reach = surface.limits[0][problem].ravel(), surface.limits[1][problem].ravel()
+    peaks = scan(Line(curve=curve, lower=-far, upper=far, reach=reach, hints=hints), 1 if together else 4)
+    owner, axis = np.divmod(peaks.group, dim)
+    if together:
+        moved = u.copy()
+        moved[owner, axis] = peaks.x[:, 1]
+        return moved, problem
+    other = np.flatnonzero((u[owner, axis] < peaks.x[:, 0]) | (u[owner, axis] > peaks.x[:, 2]))
+    other = other[best_first(peaks.value[other, 1], owner[other])]
+    other = other[ranks(owner[other], count) < 8]
+    moved = u[owner[other]]
+    moved[np.arange(len(other)), axis[other]] = peaks.x[other, 1]
+    return moved, problem[owner[other]]
+
+
+def _reflected(surface: Surface, found: Found, rng: np.random.Generator, effort: int) -> list[tuple[Array, Array]]:
+    """Starts where a symmetry would put another summit, and far out in each summit's own frame."""
+    u, problem, dim = found.summits.u, found.problem, found.summits.u.shape[1]
+    far = rng.standard_normal((effort // 2, dim)) * np.resize([8.0, 40.0], (effort // 2, 1))
+    starts = [_around(u, problem, far @ found.summits.frame.mT)]
+    if effort > 1:
+        starts.append((np.where(np.abs(surface.limits[0][problem]) > 1e3, -u, u), problem))
+    if dim <= 3:
+        starts += [(u[:, order], problem) for order in ([1, 0, 2][:dim], [0, 2, 1], [2, 1, 0])[: 2 * dim - 3] if dim > 1]
+    for j in np.flatnonzero(surface.discrete)[:4]:
+        starts.append(_around(u, problem, np.outer([-64, -16, -4, -1, 1, 4, 16, 64], np.arange(dim) == j)))
+    return starts
+
+
+def _anywhere_valid(surface: Surface, problems: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+    count, dim = int(np.clip(2e5 / len(problems), 64, 4096)), surface.start.shape[1]
+    offsets = rng.standard_normal((count, dim)) * 10 ** rng.uniform(-1, 3, (count, 1)) ** rng.choice([1, 1, 2], (count, 1))
+    offsets = np.where(rng.random((count, 1)) < 0.2, np.abs(offsets) * np.sign(offsets[:, :1]), np.nan_to_num(offsets))
+    u, problem = _around(surface.start[problems], problems, offsets)
+    u = np.clip(u, surface.limits[0][problem], surface.limits[1][problem])
+    values = surface.height(u, problem)
+    order = best_first(values, problem)
+    order = order[(ranks(problem[order], len(surface.start)) < 8) & np.isfinite(values[order])]
+    return u[order], problem[order]
+
+
+def _climbed(surface: Surface, starts: list[tuple[Array, Array]], by_mass: bool) -> Found:
+    u, problem = (np.concatenate(part) for part in zip(*starts, strict=True))
+    summits = surface.climb(np.where(surface.discrete, np.rint(u), u), problem, rounds=60)
+    volume = np.linalg.slogdet(summits.frame + np.diag(surface.discrete * 1.0))[1] if by_mass else np.zeros(len(u))
+    # The frame of a climb that did not settle says little, so it earns no more room than the best that did.
+    size = len(surface.start)
+    top = summits.value >= group_max(np.where(summits.settled, summits.value, -np.inf), problem, size)[problem]
+    usual = group_max(np.where(summits.settled & top, volume, -np.inf), problem, size)[problem]
+    volume = np.where(summits.settled, volume, np.where(np.isfinite(usual), np.minimum(volume, usual) - 1, 0.0))
+    return Found(summits, problem, summits.value + volume)[np.isfinite(summits.value + volume)]
+
+
+def _distinct(surface: Surface, *parts: Found) -> Found:
+    """Each problem's summits, less those within one frame's length of a better one and those far below the best."""
+    summits = Summits(*(np.concatenate([getattr(part.summits, field) for part in parts]) for field in Summits.__slots__))
+    found = Found(summits, *(np.concatenate([getattr(part, field) for part in parts]) for field in ("problem", "score")))
+    found = found[best_first(found.score, found.problem)]
+    left = np.flatnonzero(found.score > group_max(found.score, found.problem, len(surface.start))[found.problem] - 25)
+    kept = [left[:0]]
+    for _ in range(_MOST_SUMMITS):
+        if not len(left):
+            break
+        first = np.diff(found.problem[left], prepend=-1) != 0
+        kept.append(left[first])
+        leader = np.cumsum(first) - 1
+        inverse = np.linalg.pinv(_balanced(frames := found.summits.frame[left[first]] + np.diag(surface.discrete * 0.5)))
+        gap = (found.summits.u[left] - found.summits.u[left[first]][leader]) / np.abs(frames).max(axis=2)[leader]
+        left = left[np.linalg.norm(inverse[leader] @ gap[..., None], axis=(1, 2)) > 1]
+    return found[np.sort(np.concatenate(kept))]
+
+
+def _balanced(frames: Array) -> Array:
+    return np.nan_to_num(frames / np.abs(frames).max(axis=2, keepdims=True))

@@ -1,0 +1,184 @@
+"""The global maximum of a function of several variables, and what kind of maximum it is."""
+
+import numpy as np
+from scipy import optimize
+
+from bayespe.numbers import Array, Numbers, Status
+from bayespe.numerics.climb import Summits
+from bayespe.numerics.line import best_first, group_max
+from bayespe.numerics.peaks import noise
+from bayespe.numerics.search import Surface, search
+
+#: Above this many coordinates no Hessian is formed.
+LARGEST_FRAME = 300
+#: Two maximisers are the same within this many standard deviations.
+_SAME = 1e-3
+
+
+@np.errstate(all="ignore")
+def highest(surface: Surface, hints: tuple[Array, Array] | None = None) -> Numbers:
+    """Each problem's maximiser in the declared parameters: arrays with a row for each problem."""
+    size = len(surface.start)
+    if surface.start.shape[1] > LARGEST_FRAME:
+        assert hints is not None
+        return _without_hessian(surface, hints[0])
+    found = search(surface, by_mass=False, hints=hints)
+    found = found[found.score > group_max(found.score, found.problem, size)[found.problem] - 3]
+    u, problem, frame = found.summits.u, found.problem, _usable(surface, found.summits)
+    u, value, code = _polish(surface, u, problem, frame)
+    for _ in range(200 if surface.discrete.any() else 0):
+        before = group_max(value, problem, size)
+        u, problem, frame, value, code = _with_neighbours(surface, u, problem, frame, value)
+        if (group_max(value, problem, size) <= before + noise(before)).all():
+            break
+    x = surface.declared(u, problem)
+    sd = np.nan_to_num(_declared_sd(surface, found.best.summits.u, found.best.problem, _usable(surface, found.best.summits)))
+    sd = sd[np.searchsorted(found.best.problem, problem)]
+    order = best_first(value, problem)
+    best = np.full(size, len(u))
+    best[problem[order][::-1]] = order[::-1]
+    top = best[problem]
+    apart = (np.abs(x - x[top]) > 10 * _SAME * sd + 1e-12 * np.abs(x)).any(axis=1)
+    tied = top[apart & (value >= value[top] - 100 * noise(value)) & (code <= Status.BOUNDARY.code)]
+    code[tied] = np.maximum(code[tied], Status.NOT_UNIQUE.code)
+    blank = np.zeros((1, x.shape[1]))
+    x, sd, code = np.vstack([x, blank])[best], np.vstack([sd, blank])[best], np.append(code, Status.NOT_CONVERGED.code)[best, None]
+    return Numbers.of(np.where(code > Status.BOUNDARY.code, np.nan, x), 0.1 * _SAME * sd, code)
+
+
+def _usable(surface: Surface, summits: Summits) -> Array:
+    """The frames, with the axes of those that did not settle kept from growing without end."""
+    sd = np.linalg.norm(summits.frame, axis=2)
+    limit = np.where(np.abs(surface.limits[0][:1]) < 1e3, 1.0, 1 + np.abs(summits.u))
+    shrink = np.where(summits.settled[:, None], 1.0, np.minimum(1, limit / np.maximum(sd, 1e-300)))
+    return np.where(summits.settled[:, None, None], summits.frame, (sd * shrink)[..., None] * np.eye(sd.shape[1]))
+
+
+def _declared_sd(surface: Surface, u: Array, problem: Array, frame: Array) -> Array:
+    count, dim = u.shape
+    moved = surface.declared((u[:, None] + 0.5 * np.concatenate([frame.mT, -frame.mT], axis=1)).reshape(-1, dim), np.repeat(problem, 2 * dim))
+    return np.linalg.norm(np.subtract(*np.moveaxis(moved.reshape(count, 2, dim, -1), 1, 0)), axis=1)
+
+
+def _each_moved(surface: Surface, u: Array, problem: Array, to: Array, declared: bool = False) -> Array:
+    """The height, or the declared point, with one coordinate at a time set to its entry of ``to``."""
+    count, dim = u.shape
+    points = np.where(np.eye(dim, dtype=bool) & ~np.isnan(to)[:, None], to[:, None], u[:, None]).reshape(-1, dim)
+    result = (surface.declared if declared else surface.height)(points, np.repeat(problem, dim))
+    return result.reshape(count, dim, *result.shape[1:])
+
+
+def _edges(surface: Surface, u: Array, problem: Array) -> list[Array]:
+    """For each side, where a coordinate has all but reached a bound of the support; NaN if there is none."""
+    edges = []
+    for side, limit in zip((-1, 1), surface.limits, strict=True):
+        edge = np.clip(np.where(np.abs(limit[problem]) < 1e3, side * 200, u + side * 60), *(end[problem] for end in surface.limits))
+        inner, at, outer = (_each_moved(surface, u, problem, edge + side * step, True) for step in (-20, 0, 20))
+        saturates = np.abs(outer - at).max(axis=2) <= 1e-6 * np.abs(at - inner).max(axis=2)
+        edges.append(np.where(saturates & ~surface.discrete, edge, np.nan))
+    return edges
+
+
+def _polish(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[Array, Array, Array]:
+    """Newton steps in the smooth coordinates, with the others held at their corner or bound while that is best."""
+    sd, dim = np.linalg.norm(frame, axis=2), u.shape[1]
+    edges, held = _edges(surface, u, problem), np.zeros(u.shape, bool)
+    banned = held.copy()
+    for _ in range(30):
+        value = surface.height(u, problem)
+        corner = np.stack([_nearest(table[problem], u[:, j]) for j, table in enumerate(surface.kinks)], axis=1)
+        newly = np.zeros(u.shape, bool)
+        for place, slack in (*((edge, 1e-6) for edge in edges), (np.where(np.abs(corner - u) < sd, corner, np.nan), 0.05)):
+            if not np.isnan(place).all():
+                snap = ~held & ~newly & ~banned & ~np.isnan(place) & (_each_moved(surface, u, problem, place) >= value[:, None] - slack)
+                u, newly = np.where(snap, place, u), newly | snap
+        if _ and not newly.any() and not banned.any():
+            break
+        held |= newly
+        axes = np.where(held.any(axis=1)[:, None, None], (sd * ~held)[..., None] * np.eye(dim), frame)
+        summits = surface.climb(u, problem, axes, precise=True, rounds=25)
+        u, value, banned = summits.u, summits.value, np.zeros(u.shape, bool)
+        at_edge = held & ((u == edges[0]) | (u == edges[1]))
+        for step in (-1, 1, -3, 3, -8, 8, -16, 16) if held.any() else ():
+            # Off a corner by a little; off a bound to where it makes a difference.
+            place = np.where(at_edge, step - 0.0, u + step * 1e-6 * sd)
+            banned |= (better := held & ~banned & (_each_moved(surface, u, problem, place) > (value + noise(value) / 10)[:, None]))
+            u = np.where(better, place + np.where(at_edge, 0, 1e-2 * np.sign(step) * sd), u)
+        held &= ~banned
+    value, code = summits.value, np.where(at_edge.any(axis=1), Status.BOUNDARY.code, Status.INTERIOR.code)
+    inward = np.where(u == edges[0], u + 3, u - 3)
+    pole = (at_edge & (value[:, None] - _each_moved(surface, u, problem, inward) > 1e-2)).any(axis=1) | (value == np.inf)
+    for i in np.flatnonzero(~summits.settled & ~pole):
+        u[i], value[i], rough = _rough(surface, u[i], problem[i : i + 1], frame[i] * ~held[i, :, None] if at_edge[i].any() else frame[i])
+        code[i] = max(code[i], rough.code)
+    code[pole], value[pole] = Status.UNBOUNDED.code, np.inf
+    return np.where(at_edge, np.where(u == edges[0], -1e3, 1e3), u), value, code
+
+
+def _nearest(table: Array, u: Array) -> Array:
+    table = np.column_stack([table, np.full(len(u), np.nan)])
+    return table[np.arange(len(u)), np.nan_to_num(np.abs(table - u[:, None]), nan=np.inf).argmin(axis=1)]
+
+
+def _rough(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[Array, float, Status]:
+    """Where Newton's method does not settle: a ridge, a wall, a plateau, or no maximum at all."""
+    value = surface.height(u[None], problem)[0]
+    ray = frame.any(axis=1) * (u - surface.start[problem[0]])
+    beyond = surface.height(np.clip(u + np.outer([0.5, 3, 30], ray), *(limit[problem] for limit in surface.limits)), np.repeat(problem, 3))
+    behind = surface.height((u - ray)[None], problem)[0]
+    if ray.any() and (beyond >= value - 1e-9).all() and behind < value - 1e-6 and np.abs(ray).max() > 10:
+        return u, np.inf, Status.UNBOUNDED
+
+    def objective(z: Array) -> float:
+        return float(np.nan_to_num(value - surface.height((u + frame @ z)[None], problem)[0], nan=1e100, posinf=1e100))
+
+    dim, ends = len(u), []
+    for start in 0.3 * np.random.default_rng(0).standard_normal((3, dim)) * [[0], [1], [1]]:
+        z = start if objective(start) < 1e99 else -start if objective(-start) < 1e99 else 0 * start
+        for size in (0.3, 1e-2, 1e-3):
+            if surface.slope is not None and dim > 6:
+                gradient = surface.slope
+                z = optimize.minimize(objective, z, jac=lambda z: -np.nan_to_num(gradient((u + frame @ z)[None])[0] @ frame), method="BFGS", options={"gtol": 1e-9}).x  # noqa: B023
+            else:
+                simplex = z + size * np.vstack([np.zeros(dim), np.eye(dim)])
+                z = optimize.minimize(objective, z, method="Nelder-Mead", options={"initial_simplex": simplex, "xatol": 1e-7, "fatol": 1e-11, "maxfev": 300 * dim}).x
+        ends.append(z)
+    heights = np.array([-objective(z) for z in ends])
+    best = ends[heights.argmax()]
+    apart = np.array([np.linalg.norm((z - best) * frame.any(axis=0)) > _SAME for z in ends])
+    level = heights > heights.max() - 1e-9
+    walled = any(objective(best + step) > 1e99 for step in 1e-4 * np.vstack([np.eye(dim), -np.eye(dim)]))
+    status = Status.NOT_UNIQUE if (apart & level).any() else Status.NOT_CONVERGED if apart.sum() > 1 else Status.BOUNDARY if walled else Status.INTERIOR
+    return u + frame @ best, value + heights.max(), status
+
+
+def _with_neighbours(surface: Surface, u: Array, problem: Array, frame: Array, value: Array) -> tuple[Array, Array, Array, Array, Array]:
+    """Each problem's best point and those one step away in a discrete coordinate, all polished."""
+    order = best_first(value, problem)
+    best = order[np.diff(problem[order], prepend=-1) != 0]
+    steps = np.eye(u.shape[1])[surface.discrete]
+    steps = np.vstack([0 * steps[:1], steps, -steps, steps.sum(axis=0), -steps.sum(axis=0)])
+    problem, frame = np.repeat(problem[best], len(steps)), np.repeat(frame[best], len(steps), axis=0)
+    u = np.clip((u[best, None] + steps).reshape(len(problem), -1), *(limit[problem] for limit in surface.limits))
+    valid = np.isfinite(surface.height(u, problem))
+    u, value, code = _polish(surface, u[valid], problem[valid], frame[valid])
+    return u, problem[valid], frame[valid], value, code
+
+
+def _without_hessian(surface: Surface, draws: Array) -> Numbers:
+    """L-BFGS from several draws, in units of their spread. It counts only if they end in one place."""
+    assert surface.slope is not None
+    slope, zero = surface.slope, np.zeros(1, int)
+    centre, sd = draws.mean(axis=0), draws.std(axis=0)
+    base = surface.height(draws[:1], zero)[0]
+
+    def objective(z: Array) -> tuple[float, Array]:
+        u = (centre + sd * z)[None]
+        return min(base - surface.height(u, zero)[0], 1e100), -np.nan_to_num(slope(u)[0] * sd)
+
+    options = {"maxiter": 3000, "ftol": 0, "gtol": 1e-8, "maxcor": 30}
+    ends = np.array([optimize.minimize(objective, (u - centre) / sd, jac=True, method="L-BFGS-B", options=options).x for u in draws[:3]])
+    x = surface.declared(centre + sd * ends, np.zeros(len(ends), int))
+    spread = surface.declared(draws, np.zeros(len(draws), int)).std(axis=0)
+    agreed = (np.ptp(x, axis=0) <= _SAME * spread).all() and np.abs(ends).max() < 100
+    return Numbers.of(x[:1] if agreed else np.nan * x[:1], _SAME * spread, Status.INTERIOR if agreed else Status.NOT_CONVERGED)

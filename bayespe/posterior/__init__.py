@@ -1,0 +1,1 @@
+"""The Posterior, and the sources behind it."""

@@ -1,0 +1,77 @@
+"""A fit as an ArviZ DataTree."""
+
+from contextlib import nullcontext, suppress
+from importlib.metadata import version
+
+import numpy as np
+import xarray as xr
+
+from bayespe.errors import Unavailable
+from bayespe.inference.prior import draw_data, draw_prior
+from bayespe.labels import Layout, dataset, layout_of
+from bayespe.laws.joint import Points
+from bayespe.model.spec import Spec
+from bayespe.numbers import Array
+from bayespe.posterior.derived import LARGEST_SAMPLE
+from bayespe.posterior.solve import Fit
+
+#: A group with more numbers than this is added only on request.
+CHEAP = 10**7
+_PRIOR_DRAWS = 1000
+
+
+def to_tree(fit: Fit, *, log_likelihood: bool | None, prior: bool | None, predictive: bool, draws: int, seed: int) -> xr.DataTree:
+    source, rng = fit.source, np.random.default_rng(seed)
+    if (stored := source.stored_tree) is not None:
+        if (log_likelihood and "log_likelihood" not in stored) or (prior and "prior" not in stored) or predictive:
+            raise Unavailable("That group needs the model, which a loaded posterior does not have. Fit the model again.")
+        return stored.copy()
+    shape = fit.shape if fit.points is not None else (4, draws)
+    count = shape[0] * shape[1]
+    points = fit.points or source.draws(count, rng)
+
+    def everything(points: Points, shape: tuple[int, int]) -> xr.Dataset:
+        fitting = {name: q for name, q in source.quantities.items() if q.variable or q.layout.size * count <= LARGEST_SAMPLE}
+        return _sampled({name: q.compute(points) for name, q in fitting.items()}, {name: q.layout for name, q in fitting.items()}, shape)
+
+    groups = {"posterior": everything(points, shape)}
+    if fit.stats:
+        groups["sample_stats"] = _sampled(fit.stats, dict.fromkeys(fit.stats, Layout((), ())), shape)
+    if source.exact is not None:
+        spec = source.exact.spec
+        groups |= _data_groups(spec)
+        layouts = {f.name: layout_of(spec, f.name, spec.evaluate.shape(f.logp)) for f in spec.observed}
+        if layouts and (log_likelihood or (log_likelihood is None and count * sum(x.size for x in layouts.values()) <= CHEAP)):
+            values = spec.run([factor.logp for factor in spec.observed], points)
+            groups["log_likelihood"] = _sampled(dict(zip(layouts, values, strict=True)), layouts, shape)
+            for factor in spec.observed:
+                if factor.present is not None and factor.present.ndim == 1:
+                    for group in ("log_likelihood", "observed_data"):
+                        groups[group] = _without_missing(groups[group], factor.name, factor.present)
+        if prior or (prior is None and _PRIOR_DRAWS * sum(q.layout.size for q in source.quantities.values()) <= CHEAP):
+            with nullcontext() if prior else suppress(Unavailable):
+                groups["prior"] = everything(draw_prior(spec, _PRIOR_DRAWS, rng), (1, _PRIOR_DRAWS))
+        if predictive:
+            drawn = draw_data(spec, points, rng, count)
+            groups["posterior_predictive"] = _sampled(drawn, {name: layout_of(spec, name, x.shape[:-1]) for name, x in drawn.items()}, shape)
+    groups["posterior"].attrs = {"inference_library": "bayespe", "inference_library_version": version("bayespe")}
+    return xr.DataTree.from_dict(groups)
+
+
+def _sampled(arrays: dict[str, Array], layouts: dict[str, Layout], shape: tuple[int, int]) -> xr.Dataset:
+    found = dataset(arrays, layouts, {"chain": np.arange(shape[0]), "draw": np.arange(shape[1])})
+    return found.assign_coords({dim: np.arange(size) for dim, size in found.sizes.items() if dim not in found.coords})
+
+
+def _without_missing(group: xr.Dataset, name: str, present: Array) -> xr.Dataset:
+    dim = group[name].dims[-1]
+    return group.drop_vars(name).assign({name: group[name].isel({dim: present}).rename({dim: f"{name}_present"})})
+
+
+def _data_groups(spec: Spec) -> dict[str, xr.Dataset]:
+    observed = {factor.name: spec.evaluate(factor.value) for factor in spec.observed if factor.value is not None}
+    constant = {name: values for name, values in spec.data.items() if name not in observed}
+    return {
+        title: dataset({name: x.copy() for name, x in arrays.items()}, {name: layout_of(spec, name, x.shape[:-1]) for name, x in arrays.items()})
+        for title, arrays in (("observed_data", observed), ("constant_data", constant)) if arrays
+    }  # fmt: skip

@@ -1,0 +1,79 @@
+"""The choice among named actions."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from bayespe.errors import InputError
+from bayespe.labels import Layout, dataset
+from bayespe.laws.joint import Points
+from bayespe.numbers import Array, Numbers
+from bayespe.posterior.quantity import Quantity
+from bayespe.posterior.source import Source
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Decision:
+    """With scalar losses ``best``, ``too_close`` and ``value_of_information`` are plain values, else DataArrays."""
+
+    #: Along a dimension named ``action``.
+    expected_loss: xr.DataArray
+    error: xr.DataArray
+    #: The name of the action with the least expected loss; empty where an expected loss does not exist.
+    best: "str | xr.DataArray"
+    #: Whether the best leads another by less than three errors of the difference.
+    too_close: "bool | xr.DataArray"
+    #: The expected loss that knowing the parameters would save.
+    value_of_information: "float | xr.DataArray"
+    value_of_information_error: "float | xr.DataArray"
+
+    def __repr__(self) -> str:
+        if isinstance(self.best, str):
+            rows = [f"  {name}: {value:.6g} ± {error:.1g}" for name, value, error in zip(self.expected_loss.action.values, self.expected_loss.values, self.error.values, strict=True)]
+            verdict = f"Best: {self.best or 'none'}" + (" (too close to call)" if self.too_close else "")
+            return "\n".join([verdict, "Expected loss:", *rows, f"Value of perfect information: {self.value_of_information:.6g}"])
+        counts = ", ".join(f"{name}: {int((self.best == name).sum())}" for name in self.expected_loss.action.values)
+        return f"Best of {self.best.size}: {counts}; {int(np.sum(self.too_close))} too close to call"
+
+
+@np.errstate(all="ignore")
+def decide(source: Source, losses: Mapping[str, Quantity]) -> Decision:
+    layout = max((quantity.layout for quantity in losses.values()), key=lambda layout: (len(layout.shape), layout.size))
+    if any(quantity.layout.shape not in ((), layout.shape) for quantity in losses.values()):
+        raise InputError(f"The losses have different shapes: { {name: q.layout.shape for name, q in losses.items()} }.")
+    needs, rows = frozenset().union(*(quantity.needs for quantity in losses.values())), np.arange(layout.size)
+
+    def mean(combine: Callable[[Array], Array]) -> Numbers:
+        def compute(points: Points) -> Array:
+            count = max((x.shape[1] for x in points.values()), default=1)
+            return combine(np.stack([np.broadcast_to(q.compute(points), (layout.size, count)) for q in losses.values()]))
+
+        return source.answer(Quantity(layout=layout, needs=needs, compute=compute), lambda law: law.mean())
+
+    each = [source.answer(quantity, lambda law: law.mean())[rows % quantity.layout.size] for quantity in losses.values()]
+    value, error = np.array([found.value for found in each]), np.array([found.error for found in each])
+    best, known = np.nan_to_num(value, nan=np.inf, posinf=np.inf, neginf=-np.inf).argmin(axis=0), ~np.isnan(value).any(axis=0) & (value < np.inf).any(axis=0)
+    close = ~known
+    for index in range(len(each)):
+        lead = value[index] - value[best, rows]
+        # The errors of two losses are mostly shared, so only the error of their difference can tell.
+        if (doubtful := (best != index) & (lead <= 3 * (error[index] + error[best, rows]))).any():
+            paired = mean(lambda x, index=index: x[index] - x[best, rows])  # type: ignore[misc]
+            close |= doubtful & ~(paired.value > 3 * paired.error + 1e-12 * np.abs(value[index]))
+    regret = mean(lambda x: x[best, rows] - x.min(axis=0))
+    names = np.array([*losses, ""])[np.where(known, best, -1)]
+    return Decision(
+        expected_loss=_labelled(value.T, layout, list(losses)), error=_labelled(error.T, layout, list(losses)),
+        best=_plain(names, layout), too_close=_plain(close, layout),
+        value_of_information=_plain(np.where(known, np.maximum(regret.value, 0), np.nan), layout), value_of_information_error=_plain(regret.error, layout),
+    )  # fmt: skip
+
+
+def _labelled(values: Array, layout: Layout, actions: list[str] | None = None) -> xr.DataArray:
+    return dataset({"x": values}, {"x": layout}, {"action": actions} if actions else None)["x"].rename(None)
+
+
+def _plain(values: Array, layout: Layout) -> "xr.DataArray":
+    return _labelled(values, layout) if layout.shape else values.item()

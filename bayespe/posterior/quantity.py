@@ -1,0 +1,117 @@
+"""What can be estimated: a variable, a Deterministic, or a user's function of them."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bayespe.errors import InputError
+from bayespe.labels import Layout, layout_of
+from bayespe.laws.joint import Points
+from bayespe.model.graph import Node
+from bayespe.model.spec import Spec
+from bayespe.numbers import Array
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Quantity:
+    layout: Layout
+    #: The free variables that it depends on.
+    needs: frozenset[str]
+    #: From flat points to an array with a row for each element.
+    compute: Callable[[Points], Array]
+    #: The name, if it is a free variable itself.
+    variable: str | None = None
+    node: Node | None = None
+    discrete: bool = False
+
+
+def of_variable(name: str, layout: Layout, discrete: bool = False) -> Quantity:
+    return Quantity(layout=layout, needs=frozenset({name}), compute=lambda points: points[name], variable=name, discrete=discrete)
+
+
+def of_model(spec: Spec) -> dict[str, Quantity]:
+    """The free variables and Deterministics."""
+
+    def deterministic(name: str, node: Node) -> Quantity:
+        def compute(points: Points) -> Array:
+            count = max((x.shape[1] for x in points.values()), default=1)
+            values = spec.run([node], {name: points[name].astype(spec.node(name).dtype) for name in node.free})[0]
+            return np.broadcast_to(values, (len(values), count))
+
+        return Quantity(layout=layout_of(spec, name), needs=node.free, compute=compute, node=node, discrete=node.dtype != "float64")
+
+    found = {name: of_variable(name, layout_of(spec, name), parameter.discrete) for name, parameter in spec.parameters.items()}
+    return found | {name: deterministic(name, node) for name, node in spec.deterministics.items()}
+
+
+def arguments_of(label: str, function: Callable[..., Any], known: Mapping[str, Any], only: str | None = None) -> dict[str, str]:
+    """The variable for each of a function's arguments. A nested model's ``a::b`` answers to ``b`` and ``a__b``."""
+    parameters = list(inspect.signature(function).parameters.values())
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return {name: name for name in known}
+    required, found = [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_POSITIONAL], {}
+    for argument in required:
+        matches = [argument] if argument in known else [n for n in known if argument in (n.rpartition("::")[2], n.replace("::", "__"))]
+        if len(matches) != 1 and not (only and len(required) == 1):
+            raise InputError(f"'{label}' takes '{argument}', but the variables are: {', '.join(known)}.")
+        found[argument] = matches[0] if len(matches) == 1 else str(only)
+    return found
+
+
+def batched(function: Callable[..., Any], examples: Mapping[str, Array]) -> tuple[Callable[..., Array], Array]:
+    """A function of one draw, made to take arrays whose last axis runs over draws; and its values for the examples.
+
+    It is called on whole arrays only if that is seen to give the same as calling it draw by draw.
+    """
+
+    def call(arrays: Mapping[str, Any]) -> Array:
+        positional = inspect.signature(function).parameters
+        by_place = any(p.kind is p.POSITIONAL_ONLY for p in positional.values())
+        return np.asarray(function(*arrays.values()) if by_place else function(**arrays))
+
+    def looped(arrays: Mapping[str, Array]) -> Array:
+        count = next(iter(arrays.values())).shape[-1]
+        return np.stack([np.asarray(function(**{k: x[..., i][()] for k, x in arrays.items()})) for i in range(count)], axis=-1)
+
+    def leading(arrays: Mapping[str, Array]) -> Array:
+        return np.moveaxis(call({key: np.moveaxis(x, -1, 0) for key, x in arrays.items()}), 0, -1)
+
+    with np.errstate(all="ignore"):
+        expected = looped(examples)
+        for attempt in (call, leading):
+            try:
+                result = attempt(examples)
+                if result.shape == expected.shape and np.allclose(result, expected, rtol=1e-10, atol=0, equal_nan=True):
+                    return np.errstate(all="ignore")(attempt), expected
+            except Exception:  # noqa: S112  Whatever goes wrong with arrays, the loop worked.
+                continue
+    return np.errstate(all="ignore")(looped), expected
+
+
+def of_function(label: str, function: Any, known: Mapping[str, Quantity], examples: Callable[[frozenset[str]], Points]) -> Quantity:
+    """A function whose arguments are named after variables, or a constant."""
+    free = [name for name, quantity in known.items() if quantity.variable]
+    names = arguments_of(label, function, known, free[0] if len(free) == 1 else None) if callable(function) else {}
+    if not names:
+        value = np.asarray(function() if callable(function) else function, float)
+        return Quantity(
+            layout=Layout.plain(label, value.shape), needs=frozenset(),
+            compute=lambda points: np.repeat(value.reshape(-1, 1), max((x.shape[1] for x in points.values()), default=1), axis=1),
+        )  # fmt: skip
+    needs = frozenset().union(*(known[name].needs for name in names.values()))
+
+    def inputs(points: Points) -> dict[str, Array]:
+        return {argument: known[name].compute(points).reshape(*known[name].layout.shape, -1) for argument, name in names.items()}
+
+    run, values = batched(function, inputs(examples(needs)))
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"'{label}' must return numbers, but it returned values of type {values.dtype}.")
+    shape = values.shape[:-1]
+    layout = next((known[name].layout for name in names.values() if known[name].layout.shape == shape), Layout.plain(label, shape))
+    return Quantity(
+        layout=layout, needs=needs, discrete=values.dtype.kind != "f",
+        compute=lambda points: np.asarray(run(inputs(points)), float).reshape(layout.size, -1),
+    )  # fmt: skip

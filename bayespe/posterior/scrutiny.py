@@ -1,0 +1,1 @@
+Conflict=Sensitivity=conflict=sensitivity=None

@@ -1,0 +1,177 @@
+"""Where a Posterior's numbers come from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from bayespe.errors import Unavailable
+from bayespe.inference.evidence import Evidence, bridge
+from bayespe.inference.exact import Exact
+from bayespe.inference.prior import require_proper_prior
+from bayespe.inference.sampling import Run
+from bayespe.laws.draws import Chains
+from bayespe.laws.joint import Points
+from bayespe.laws.law import Known, Law
+from bayespe.numbers import Numbers, Status
+from bayespe.posterior.derived import LARGEST_SAMPLE, derived_law
+from bayespe.posterior.quantity import Quantity, of_model
+
+#: A sampled estimate whose error is a larger part of the posterior's width gives way to the exact one.
+COARSE = 0.06
+
+type Ask = Callable[[Law], Numbers]
+
+
+class Source(ABC):
+    method: str
+    quantities: Mapping[str, Quantity]
+    #: None once the model is gone.
+    exact: Exact | None = None
+    #: The ArviZ groups of a posterior that was loaded.
+    stored_tree: Any = None
+
+    def __init__(self) -> None:
+        self._laws: WeakKeyDictionary[Quantity, Law] = WeakKeyDictionary()
+
+    def law(self, quantity: Quantity) -> Law:
+        if quantity not in self._laws:
+            self._laws[quantity] = self._law(quantity)
+        return self._laws[quantity]
+
+    @abstractmethod
+    def _law(self, quantity: Quantity) -> Law: ...
+
+    @abstractmethod
+    def draws(self, count: int, rng: np.random.Generator, names: frozenset[str] | None = None) -> Points:
+        """Draws from the joint posterior."""
+
+    @property
+    @abstractmethod
+    def joint_mode(self) -> Mapping[str, Numbers]:
+        """The free variables at the joint mode."""
+
+    def recalled(self, key: Any, quantity: Quantity) -> Numbers | None:
+        """An answer that was saved."""
+        return None
+
+    def answer(self, quantity: Quantity, ask: Ask) -> Numbers:
+        return ask(self.law(quantity))
+
+    def location(self, quantity: Quantity, ask: Ask) -> Numbers:
+        """An answer that is in the units of the quantity."""
+        return self.answer(quantity, ask)
+
+    def evidence(self) -> Evidence:
+        raise Unavailable("A predictive distribution has no evidence; ask the posterior that it came from.")
+
+    @property
+    def description(self) -> list[str]:
+        return [] if self.exact is None else [line for joint in self.exact.joints for line in joint.description]
+
+    @np.errstate(all="ignore")
+    def at_mode(self, quantity: Quantity) -> Numbers:
+        modes = self.joint_mode
+        if quantity.variable in modes:
+            return modes[quantity.variable]
+        used = {name: modes[name] for name in quantity.needs}
+        # Its error is what moving the arguments by theirs does, together and in turn.
+        turns = {name: np.stack([0 * found.error, found.error, found.error * (-1.0) ** (np.arange(len(found.error)) + i)], axis=1) for i, (name, found) in enumerate(used.items())}
+        lost = any(np.isnan(found.value).any() for found in used.values())
+        values = quantity.compute({name: np.nan_to_num(found.value[:, None] + np.where(self.quantities[name].discrete, 0, np.nan_to_num(turns[name]))) for name, found in used.items()}) * 1.0
+        if lost:
+            other = quantity.compute({name: np.nan_to_num(found.value[:, None], nan=0.61 + i) for i, (name, found) in enumerate(used.items())})
+            values = np.where((other == values[:, :1]) & (not quantity.discrete), values, np.nan)
+        code = max((found.status.code for found in used.values()), default=Status.INTERIOR.code)
+        codes = np.where(np.isnan(values[:, 0]), code, min(code, Status.BOUNDARY.code))
+        return Numbers.of(values[:, 0], np.nan_to_num(np.abs(values - values[:, :1]), posinf=0).max(axis=1), codes)
+
+
+class ExactSource(Source):
+    exact: Exact
+
+    def __init__(self, exact: Exact) -> None:
+        super().__init__()
+        self.exact, self.method, self.quantities = exact, exact.method, of_model(exact.spec)
+
+    def _law(self, quantity: Quantity) -> Law:
+        law = derived_law(self.exact, quantity)
+        assert law is not None
+        return law
+
+    def draws(self, count: int, rng: np.random.Generator, names: frozenset[str] | None = None) -> Points:
+        return self.exact.draws(count, rng, names)
+
+    @cached_property
+    def joint_mode(self) -> Mapping[str, Numbers]:
+        return self.exact.mode()
+
+    def evidence(self) -> Evidence:
+        require_proper_prior(self.exact.spec, "The evidence")
+        return Evidence(*map(float, self.exact.log_evidence()), self.method)  # type: ignore[call-arg]
+
+
+class SampledSource(Source):
+    """Estimates from chains, held to whatever is known exactly."""
+
+    exact: Exact
+
+    def __init__(self, exact: Exact, run: Run, points: Points, *, validated: bool, trusted: bool) -> None:
+        """``validated``: the draws passed against the exact blocks. ``trusted``: they may speak for the others."""
+        super().__init__()
+        self.exact, self.run, self.points, self.validated, self.trusted = exact, run, points, validated, trusted
+        self.method, self.quantities = "mcmc" if run.compiled is None else "nuts", of_model(exact.spec)
+        self._truths: WeakKeyDictionary[Quantity, Law | None] = WeakKeyDictionary()
+
+    def _law(self, quantity: Quantity) -> Law:
+        size, covered = quantity.layout.size, self.exact.covers(quantity.needs)
+        too_large = size * np.prod(self.run.shape) > LARGEST_SAMPLE
+        if covered and (too_large or not self.validated or not quantity.needs):
+            return derived_law(self.exact, quantity)  # type: ignore[return-value]
+        if too_large or not (covered or self.trusted):
+            return Known(Numbers.withheld(size, Status.TOO_LARGE if too_large else Status.UNRELIABLE))
+        law = Chains(quantity.compute(self.points).reshape(size, *self.run.shape), self.run.controls)
+        law.discrete |= quantity.discrete
+        return law
+
+    def _truth(self, quantity: Quantity) -> Law | None:
+        if quantity not in self._truths:
+            wanted = self.exact.covers(quantity.needs) and isinstance(self.law(quantity), Chains)
+            self._truths[quantity] = derived_law(self.exact, quantity, may_sample=False) if wanted else None
+        return self._truths[quantity]
+
+    def answer(self, quantity: Quantity, ask: Ask) -> Numbers:
+        return self._held(quantity, ask, np.inf)
+
+    def location(self, quantity: Quantity, ask: Ask) -> Numbers:
+        return self._held(quantity, ask, COARSE * self.law(quantity).scale())
+
+    def _held(self, quantity: Quantity, ask: Ask, coarse: "np.ndarray | float") -> Numbers:
+        """Whether a number exists comes from the exact law, and no error is claimed that the exact value belies."""
+        sampled = ask(self.law(quantity))
+        if (law := self._truth(quantity)) is None:
+            return sampled
+        truth = ask(law)
+        held = Numbers(sampled.value, np.fmax(sampled.error, np.abs(sampled.value - truth.value) / 3 + truth.error), sampled.code)
+        return held.where(~(held.error <= coarse) | ~np.isfinite(truth.value + sampled.value), truth)
+
+    def draws(self, count: int, rng: np.random.Generator, names: frozenset[str] | None = None) -> Points:
+        total = int(np.prod(self.run.shape))
+        chosen = np.linspace(0, total, count, endpoint=False).astype(int)
+        return {name: x[:, chosen] for name, x in self.points.items()}
+
+    @cached_property
+    def joint_mode(self) -> Mapping[str, Numbers]:
+        return self.exact.mode(self.draws(32, np.random.default_rng(0)), self.run.compiled)
+
+    def evidence(self) -> Evidence:
+        exact = self.exact
+        require_proper_prior(exact.spec, "The evidence")
+        if not exact.unsolved:
+            return Evidence(*map(float, exact.log_evidence()), exact.method)  # type: ignore[call-arg]
+        if not self.trusted:
+            raise Unavailable(f"The evidence is withheld: {Status.UNRELIABLE.reason}.")
+        return bridge(exact.spec.only(factor for factor in exact.spec.factors if factor not in exact.leaves), self.run)

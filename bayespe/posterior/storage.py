@@ -1,0 +1,1 @@
+from_tree=stored_tree=write=None

@@ -1,0 +1,1 @@
+"""The test of draws against an exact posterior."""

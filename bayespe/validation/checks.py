@@ -1,0 +1,155 @@
+"""The functions of the draws that are tested. All are of the exact CDF's values, which should be uniform."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from bayespe.inference.exact import Exact
+from bayespe.laws.density import Density, Scattered
+from bayespe.laws.families import Family
+from bayespe.numbers import Array
+from bayespe.numerics import chains
+from bayespe.validation.moments import TAIL_CAUTION, count_score, p_value, plain_score, positive_score
+
+#: Just inside 1%, so that draws piled up at the 1% quantile count as missing from the tail.
+TAIL = 0.0099
+MARGINAL_KINDS = ("location", "spread", "centre", "width", "skew", "peak", "lower tail", "upper tail", "tails")
+_MOST_PAIRS = 150
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Checks:
+    """Flat arrays with an entry for each test. ``other`` is the second element of a pair, or -1."""
+
+    kind: Array
+    element: Array
+    other: Array
+    seen: Array
+    expected: Array
+    p: Array
+
+    @classmethod
+    def of(cls, kind: object, element: Array, seen: Array, expected: object, p: Array, other: object = -1) -> "Checks":
+        return cls(*(np.ravel(x) for x in np.broadcast_arrays(np.asarray(kind, "U12"), element, other, seen, expected, p)))  # type: ignore[arg-type]
+
+    @classmethod
+    def join(cls, parts: list["Checks"]) -> "Checks":
+        return cls(*(np.concatenate([getattr(part, field) for part in parts]) for field in cls.__slots__))
+
+
+def uniform(law: Density, x: Array, rng: np.random.Generator) -> Array:
+    """The CDF at draws with a row for each element; for a discrete variable, a random point of its step."""
+    u = law.cdf(x, law.rows)
+    return u - rng.random(x.shape) * (u - law.cdf(x - 1, law.rows)) if law.discrete else u
+
+
+def scores(u: Array) -> Array:
+    return special.ndtri(np.clip(u, 1e-9, 1 - 1e-9))
+
+
+@np.errstate(all="ignore")
+def marginal_checks(u: Array, first: int) -> tuple[Checks, Array, Array]:
+    """For u of shape (element, chain, draw). Also the autocorrelation times of location and spread, and R-hat."""
+    z, v, draws = scores(u), 2 * u - 1, u[0].size
+    square = v * v
+    polynomials = [3**0.5 * v, 5**0.5 / 2 * (3 * square - 1), 7**0.5 / 2 * v * (5 * square - 3), 3 / 8 * ((35 * square - 30) * square + 3)]
+    functions = np.stack([z, z * z, *polynomials, u < TAIL, u > 1 - TAIL, np.abs(v) > 1 - TAIL, u < 0.1, u > 0.9], dtype=np.float32)
+    mean, (time, lags) = functions.mean(axis=(2, 3), dtype=float), chains.autocorrelation_time(functions)
+    # A tail's autocorrelation is at least that of the region next to it, which is far better estimated.
+    for tail, beside in ((6, [1, 9]), (7, [1, 10]), (8, [1, 9, 10])):
+        time[tail], lags[tail] = TAIL_CAUTION * np.maximum(time[[tail, *beside]].max(axis=0), 1), lags[[tail, *beside]].max(axis=0)
+    effective = draws / time
+    score = np.vstack([
+        plain_score(mean[0], 0, 1, effective[0]), positive_score(mean[1], 1, 2, effective[1]),
+        plain_score(mean[2:6], 0, 1, effective[2:6]), count_score(mean[6:9], TAIL, effective[6:9]),
+    ])  # fmt: skip
+    expected = np.array([0, 1, 0, 0, 0, 0, TAIL, TAIL, TAIL])[:, None]
+    checks = Checks.of(np.array(MARGINAL_KINDS)[:, None], first + np.arange(len(u)), mean[:9], expected, p_value(score, lags[:9], draws))
+    return checks, time[:2].T, np.fmax(chains.rhat(z), chains.rhat(np.abs(z)))
+
+
+def valleys(law: Density) -> list[tuple[int, float]]:
+    """The elements with separate modes, each with the CDF at the lowest point between two of them."""
+    if isinstance(law, Scattered):
+        return [(int(places[element]), level) for places, part in law.parts for element, level in valleys(part)]
+    if isinstance(law, Family) or law.discrete or law.size > 200:
+        return []
+    found = []
+    for element, peaks in enumerate(np.sort(law.table.peaks[:, :4], axis=1)):
+        for left, right in zip(peaks, peaks[1:], strict=False):
+            if right > left:
+                between, row = np.linspace(left, right, 33), np.array(element)
+                level = float(law.cdf(between[law.logpdf(between, row).argmin()], row))
+                found += [(element, level)] if 0.02 < level < 0.98 else []
+    return found
+
+
+def weight_checks(u: Array, cuts: list[tuple[int, float]]) -> Checks:
+    element, level = np.array([e for e, _ in cuts]), np.array([level for _, level in cuts])
+    below = (u[element] < level[:, None, None]) * 1.0
+    time, lags = chains.autocorrelation_time(below)
+    seen = below.mean(axis=(1, 2))
+    # On the arcsine scale a share has the same variance everywhere, and little skew.
+    score = plain_score(np.arcsin(seen**0.5), np.arcsin(level**0.5), 0.25, u[0].size / (1.2 * time))
+    return Checks.of("mode weight", element, seen, level, p_value(score, lags, u[0].size))
+
+
+def _reference(exact: Exact, laws: Mapping[str, Density], draws: int) -> tuple[Array, Array, Array]:
+    """Which joint each element depends within (-1 for none), and weighted exact scores of those that do."""
+    tied = [joint for joint in exact.joints if not joint.independent]
+    owner = {name: number for number, joint in enumerate(tied) for name in joint.laws}
+    group = np.concatenate([np.full(law.size, owner.get(name, -1)) for name, law in laws.items()])
+    count = 2 ** int(np.clip(np.ceil(np.log2(draws / 32)), 7, 12))
+    if not owner or (group >= 0).sum() * count > 2**21:
+        return group if not owner else np.where(group < 0, -1, -2), np.zeros((0, 8, 1)), np.ones((8, 1))
+    points, weights = exact.even_sample(8, count, owner)
+    rng = np.random.default_rng(1)
+    z = np.concatenate([scores(uniform(law, points[name], rng)) for name, law in laws.items() if name in owner])
+    weights = np.ones((8, count)) if weights is None else weights
+    return group, z.reshape(-1, 8, count), weights / weights.mean(axis=1, keepdims=True)
+
+
+@np.errstate(all="ignore")
+def dependence_checks(u: Array, exact: Exact, laws: Mapping[str, Density]) -> Checks:
+    """For neighbours and the most correlated pairs: the mean square of the difference, and whether one scales the other."""
+    size, draws = len(u), u[0].size
+    group, reference, weights = _reference(exact, laws, draws)
+    row = np.where(group >= 0, np.cumsum(group >= 0) - 1, 0)
+    i, j = np.triu_indices(size, 1) if size <= 17 else (np.arange(min(size - 1, _MOST_PAIRS)), np.arange(1, min(size, _MOST_PAIRS + 1)))
+    flat = (reference * np.sqrt(weights)).reshape(len(reference), weights.size)
+    correlation = flat @ flat.T / weights.size
+    if size > 17 and len(reference) > 1:
+        a, b = np.triu_indices(len(reference), 1)
+        strongest = np.argsort(-np.abs(correlation[a, b]))[:_MOST_PAIRS]
+        pairs = np.flatnonzero(group >= 0)[np.stack([a[strongest], b[strongest]])]
+        i, j = np.unique(np.hstack([[i, j], pairs]), axis=1)
+    i, j = (x[(group[i] > -2) | (group[j] > -2)] for x in (i, j))
+    tied = (group[i] == group[j]) & (group[i] >= 0)
+    sign = np.ones(len(i))
+    sign[tied] = np.where(correlation[row[i[tied]], row[j[tied]]] < 0, -1, 1)
+
+    def gap(x: Array, y: Array, sign: Array) -> Array:
+        return (x - sign[:, None, None] * y) ** 2
+
+    def funnel(x: Array, y: Array, sign: Array) -> Array:
+        return np.clip(x, -1.5, 1.5) * (np.abs(y) - np.sqrt(2 / np.pi))
+
+    found = []
+    tests = [("correlation", gap, i, j, 2.0, 8.0)]
+    tests += [("dependence", funnel, a, b, 0.0, 0.283) for a, b in ((i, j), (j, i)) if size <= 4]
+    for kind, function, a, b, free_mean, free_variance in tests:
+        expected, variance, doubt = np.full(len(a), free_mean), np.full(len(a), free_variance), np.zeros(len(a))
+        values = function(reference[row[a[tied]]], reference[row[b[tied]]], sign[tied])
+        runs = (values * weights).mean(axis=2)
+        expected[tied], doubt[tied] = runs.mean(axis=1), runs.var(axis=1, ddof=1) / 8
+        variance[tied] = (values**2 * weights).mean(axis=(1, 2)) - expected[tied] ** 2
+        values = function(scores(u[a]), scores(u[b]), sign)
+        (time, lags), seen = chains.autocorrelation_time(values), values.mean(axis=(1, 2))
+        effective = 1 / (1.1 * time / draws + 3 * doubt / variance)
+        score = (positive_score if function is gap else plain_score)(seen, expected, variance, effective)
+        p = np.where(variance > 1e-12, p_value(score, lags, draws), 1.0)  # Two shares of one whole have no gap.
+        shown = (sign * (1 - seen / 2), sign * (1 - expected / 2)) if function is gap else (seen, expected)
+        found.append(Checks.of(kind, a, *shown, p, b))
+    return Checks.join(found)
