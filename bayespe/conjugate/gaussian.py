@@ -32,7 +32,7 @@ def solve_gaussian(spec: Spec, support: Support, linker: Linker, block: Block) -
         raise NotConjugate(f"there is more than one unknown spread: {', '.join(map(repr, noises))}")
     parts: list[Squares] = []
     for factor in block.factors:
-        if factor.logp.free - set(noises) or factor.distribution.family == "MvNormal":
+        if factor.variables - set(noises) or factor.distribution.family == "MvNormal":
             for part in squares_of(spec, linker, factor):
                 require_direct(factor, part)
                 if any(term.atom.payload in noises for term in part.residual.terms):
@@ -43,7 +43,7 @@ def solve_gaussian(spec: Spec, support: Support, linker: Linker, block: Block) -
     for name in names:
         if spec.parameters[name].discrete or np.isfinite([support.lower[name], support.upper[name]]).any():
             raise NotConjugate(f"'{name}' is bounded or discrete, and tied to other unknowns")
-    others = [f for f in block.factors if f.logp.free <= set(noises) and f.distribution.family != "MvNormal"]
+    others = [f for f in block.factors if f.variables <= set(noises) and f.distribution.family != "MvNormal"]
     kernel = kernels_of(spec, support, linker, others, noises)[noises[0]] if noises else None
     return Gaussian(spec, names, parts, noises[0] if noises else None, kernel)
 

@@ -27,6 +27,8 @@ class Rule:
     support: Callable[..., tuple[Any, Any]] = lambda **known: _POSITIVE
     #: Whether the log survival function is the kernel without its logarithm.
     censorable: bool = False
+    #: For risk: an observation whose kernel has a given rate. The rate is then Gamma distributed.
+    observe: Callable[..., Any] | None = None
 
 
 def _beta(log: Any, log1m: Any) -> Kernel:
@@ -44,6 +46,10 @@ def _normal(centre: Any, sigma: Any, lower: Any = -np.inf, upper: Any = np.inf) 
 def _weibull(value: Any, alpha: Any) -> Kernel:
     shapes = np.unique(alpha)  # Two are enough to show that they differ, which rules out a closed form.
     return Kernel(log=-alpha, powers={-float(k): np.where(alpha == k, value**alpha, 0) for k in shapes[:2]}, lower=0.0)
+
+
+def _one_sd_off(rate: Any, mu: Any) -> Any:
+    return mu + np.sqrt(2 * rate)
 
 
 def _nothing(**known: Any) -> float:
@@ -75,16 +81,22 @@ LIKELIHOODS = (
     Rule("Categorical", "p", lambda value: Kernel(log=value, lower=0.0)),
     Rule("Multinomial", "p", lambda value, n: Kernel(log=value, lower=0.0)),
     Rule("Poisson", "mu", lambda value: _gamma(value, 1, 1.0), lambda value: -gammaln(value + 1)),
-    Rule("Exponential", "scale", lambda value: _gamma(-1.0, -1, value), _nothing, censorable=True),
-    Rule("Gamma", "scale", lambda value, alpha: _gamma(-alpha, -1, value), lambda value, alpha: xlogy(alpha - 1, value)),
-    Rule("InverseGamma", "beta", lambda value, alpha: _gamma(alpha, 1, 1 / value), lambda value, alpha: -xlogy(alpha + 1, value)),
-    Rule("Weibull", "beta", _weibull, lambda value, alpha: xlogy(alpha - 1, value), censorable=True),
+    Rule("Exponential", "scale", lambda value: _gamma(-1.0, -1, value), _nothing, censorable=True, observe=lambda rate: rate),
+    Rule("Gamma", "scale", lambda value, alpha: _gamma(-alpha, -1, value), lambda value, alpha: xlogy(alpha - 1, value),
+         observe=lambda rate, alpha: rate),
+    Rule("InverseGamma", "beta", lambda value, alpha: _gamma(alpha, 1, 1 / value), lambda value, alpha: -xlogy(alpha + 1, value),
+         observe=lambda rate, alpha: 1 / rate),
+    Rule("Weibull", "beta", _weibull, lambda value, alpha: xlogy(alpha - 1, value), censorable=True,
+         observe=lambda rate, alpha: rate ** (1 / alpha)),
     Rule("Pareto", "alpha", lambda value, m: _gamma(1.0, 1, np.log(value / m)),
-         lambda value, m: -np.log(value), lambda m: (m, np.inf), censorable=True),
-    Rule("Laplace", "b", lambda value, mu: _gamma(-1.0, -1, np.abs(value - mu)), _nothing, lambda mu: _ANYWHERE),
-    Rule("HalfNormal", "sigma", lambda value, mu: _gamma(-1.0, -2, (value - mu) ** 2 / 2), _nothing),
-    Rule("Normal", "sigma", lambda value, mu: _gamma(-1.0, -2, (value - mu) ** 2 / 2), _nothing, lambda mu: _ANYWHERE),
-    Rule("LogNormal", "sigma", lambda value, mu: _gamma(-1.0, -2, (np.log(value) - mu) ** 2 / 2), lambda value, mu: -np.log(value)),
+         lambda value, m: -np.log(value), lambda m: (m, np.inf), censorable=True, observe=lambda rate, m: m * np.exp(rate)),
+    Rule("Laplace", "b", lambda value, mu: _gamma(-1.0, -1, np.abs(value - mu)), _nothing, lambda mu: _ANYWHERE,
+         observe=lambda rate, mu: mu + rate),
+    Rule("HalfNormal", "sigma", lambda value, mu: _gamma(-1.0, -2, (value - mu) ** 2 / 2), _nothing, observe=_one_sd_off),
+    Rule("Normal", "sigma", lambda value, mu: _gamma(-1.0, -2, (value - mu) ** 2 / 2), _nothing, lambda mu: _ANYWHERE,
+         observe=_one_sd_off),
+    Rule("LogNormal", "sigma", lambda value, mu: _gamma(-1.0, -2, (np.log(value) - mu) ** 2 / 2), lambda value, mu: -np.log(value),
+         observe=lambda rate, mu: np.exp(_one_sd_off(rate, mu))),
     Rule("Normal", "mu", lambda value, sigma: _normal(value, sigma)),
     Rule("LogNormal", "mu", lambda value, sigma: _normal(np.log(value), sigma)),
     Rule("Uniform", "upper", lambda value, lower: Kernel(log=np.where(lower == 0, -1.0, np.nan), lower=value), _nothing),

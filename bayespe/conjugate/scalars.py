@@ -156,13 +156,13 @@ def _mixture(spec: Spec, linker: Linker, prior: Factor, evidence: Kernel) -> Mix
             kernel = _component(kernel, index)
         own = gather(spec, prior, kernel, linker(argument))[0][1]
         joined = own + evidence
-        if (empty := joined.lower >= joined.upper).all():
-            continue
-        if empty.any():
+        empty = joined.lower >= joined.upper
+        if empty.any() and not empty.all():
             raise NotConjugate(f"the data rule out a component of the mixture '{name}' for some elements only")
-        before, after = law_of(own, name), law_of(joined, name)
+        before = law_of(own, name)
+        after = before if empty.all() else law_of(joined, name)
         x, rows = after.centre(), np.arange(after.size)
-        predicted = before.logpdf(x, rows) + evidence(x) - after.logpdf(x, rows)
+        predicted = before.logpdf(x, rows) + np.where(empty, -np.inf, evidence(x)) - after.logpdf(x, rows)
         parts.append(after)
         log_weights.append(np.log(np.broadcast_to(weights[..., index, :], shape)).ravel() + predicted)
     return Mixture(parts, np.array(log_weights))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from copy import copy
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +12,7 @@ from bayespe.conjugate.solve import closed_form
 from bayespe.errors import NoExactPosterior
 from bayespe.inference.integrated import integrate
 from bayespe.inference.mode import block_mode
-from bayespe.inference.quadrature import MOST_DIMENSIONS
+from bayespe.inference.quadrature import FULL, Effort
 from bayespe.inference.reduce import reduced
 from bayespe.laws.joint import Joint, Points
 from bayespe.laws.law import Law
@@ -25,20 +24,6 @@ from bayespe.model.simulate import simulate
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support, find_support
 from bayespe.numbers import Array, Numbers
-
-
-@dataclass(frozen=True, slots=True)
-class Effort:
-    """How far quadrature goes. ``budget`` counts array elements, of which a core does about 5e8 a second."""
-
-    dimensions: int
-    budget: float
-    tolerance: float
-
-
-FULL = Effort(MOST_DIMENSIONS, 6e10, 1e-7)
-#: Enough to judge a sampler by.
-QUICK = Effort(2, 1e9, 1e-5)
 
 
 class Exact:
@@ -65,9 +50,8 @@ class Exact:
                 self._integrate(block, str(refusal))
 
     def _integrate(self, block: Block, refusal: str) -> None:
-        effort = self.effort
         try:
-            joint = integrate(self.reduced, self.support, self.shortened(block), most=effort.dimensions, budget=effort.budget, tolerance=effort.tolerance)
+            joint = integrate(self.reduced, self.support, self.shortened(block), self.effort)
         except NoExactPosterior as error:
             self.unsolved.append((block, f"There is no closed form for {block}: {refusal}. And {error}."))
         else:

@@ -9,7 +9,7 @@ from scipy import special
 from bayespe.errors import NoExactPosterior
 from bayespe.inference.chart import Chart, GroupDensity, has_chart, sum_constraints
 from bayespe.inference.mode import block_mode
-from bayespe.inference.quadrature import MOST_DIMENSIONS, Nested, integrate_line
+from bayespe.inference.quadrature import Effort, Nested, integrate_line
 from bayespe.laws.density import Density, Scattered
 from bayespe.laws.joint import Independent, Joint, Points
 from bayespe.model.blocks import Block, Groups, find_groups
@@ -24,16 +24,16 @@ def dimension(spec: Spec, groups: Groups) -> int:
     return len(groups.names) - len(sum_constraints(spec, groups.names))
 
 
-def integrate(spec: Spec, support: Support, block: Block, *, most: int = MOST_DIMENSIONS, budget: float, tolerance: float) -> Joint:
+def integrate(spec: Spec, support: Support, block: Block, effort: Effort) -> Joint:
     """Raises NoExactPosterior where the block is too large, or the accuracy is not reached within the budget."""
     for name in block.names:
         if not has_chart(spec, name):
             raise NoExactPosterior(f"quadrature does not cover the transform of '{name}'")
     classes = find_groups(spec, block)
-    if (largest := max(dimension(spec, groups) for groups in classes)) > most:
-        raise NoExactPosterior(f"{largest} parameters depend on each other, and quadrature takes at most {most}")
-    densities = [GroupDensity(spec, support, block, groups, budget) for groups in classes]
-    parts = [integrate_line(density) if density.dim == 1 else _Copula(Nested(density, tolerance)) for density in densities]
+    if (largest := max(dimension(spec, groups) for groups in classes)) > effort.dimensions:
+        raise NoExactPosterior(f"{largest} parameters depend on each other, and quadrature takes at most {effort.dimensions}")
+    densities = [GroupDensity(spec, support, block, groups, effort.budget) for groups in classes]
+    parts = [integrate_line(density, effort) if density.dim == 1 else _Copula(Nested(density, effort.tolerance)) for density in densities]
     placed: dict[str, list[tuple[Array, Density]]] = defaultdict(list)
     for density, part in zip(densities, parts, strict=True):
         density.budget = np.inf

@@ -49,7 +49,7 @@ def block_mode(spec: Spec, support: Support, block: Block, draws: Points, compil
     for groups in classes:
         density = GroupDensity(spec, support, block, groups)
         if density.dim == 1:
-            found = maximise(density.line(24 if density.size <= 16 else 1))[:, None]
+            found = maximise(density.line(24 if density.size <= 16 and spec.batch == 1 else 1))[:, None]
         else:
             chart, count = Chart(density, range(density.dim)), next(iter(hints.values())).shape[1]
             x = np.stack([density.columns({name: x[:, i] for name, x in hints.items()}) for i in range(count)]).reshape(-1, density.dim)

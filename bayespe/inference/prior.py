@@ -7,6 +7,7 @@ from bayespe.inference.exact import Exact
 from bayespe.laws.joint import Points
 from bayespe.model.simulate import simulate
 from bayespe.model.spec import Spec
+from bayespe.numbers import Array
 
 
 def prior_of(spec: Spec) -> Spec:
@@ -51,7 +52,7 @@ def draw_prior(spec: Spec, count: int, rng: np.random.Generator) -> Points:
         raise Unavailable(f"The prior cannot be drawn from, because forward draws would ignore a part of its density. {error}") from None
 
 
-def draw_data(spec: Spec, points: Points, rng: np.random.Generator, count: int) -> dict[str, "np.ndarray"]:
+def draw_data(spec: Spec, points: Points, rng: np.random.Generator, count: int) -> dict[str, Array]:
     """New values of each observed variable at each point, along a last axis."""
     prior_of(spec)
     drawn = {}

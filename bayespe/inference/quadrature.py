@@ -5,7 +5,7 @@ trapezoid grid fitted to the conditional density, and is itself adaptive where t
 coordinate thus gives the evidence by a route of its own, and their disagreement enters the error.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -31,6 +31,24 @@ _SIGMAS = np.array([-6.0, -3.0, -1.2, 0.0, 1.2, 3.0, 6.0])
 _LEVELS = ((0.4, 6.4), (0.2, 9.6), (0.1, 14.4))
 
 
+@dataclass(frozen=True, slots=True)
+class Effort:
+    """How far quadrature goes. ``budget`` counts array elements, of which a core does about 5e8 a second."""
+
+    dimensions: int
+    budget: float
+    tolerance: float
+    #: Whether to scan finely for modes, where the groups are few.
+    thorough: bool = True
+
+
+FULL = Effort(MOST_DIMENSIONS, 6e10, 1e-7)
+#: Enough to judge a sampler by.
+QUICK = Effort(2, 1e9, 1e-5)
+#: For batches of data sets, each of which must get the same treatment whatever it is batched with.
+MANY = Effort(2, 6e11, 1e-6, thorough=False)
+
+
 def no_density(spec: Spec, block: Block) -> ModelError:
     """The error for a block in which no point with a positive density was found."""
     for factor in block.factors:
@@ -49,10 +67,11 @@ def _vetted(density: GroupDensity, j: int, table: Table, accuracy: float) -> Tab
     return table
 
 
-def integrate_line(density: GroupDensity) -> Density:
+def integrate_line(density: GroupDensity, effort: Effort) -> Density:
     """The posterior of groups of one coordinate."""
-    line = density.line(int(np.clip(2e6 / (density.program.cost * density.spec.batch * 20), 1, 24)) if density.size <= 16 else 1)
-    table = _vetted(density, 0, tabulate(line, 1e-10 if density.size <= 16 else 1e-8), ACCURACY)
+    few = effort.thorough and density.size <= 16
+    line = density.line(int(np.clip(1e5 / density.program.cost, 1, 24)) if few else 1)
+    table = _vetted(density, 0, tabulate(line, 1e-10 if few else 1e-8), ACCURACY)
     return Density(line, table)
 
 

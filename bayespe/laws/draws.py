@@ -137,11 +137,19 @@ class Replicates(Draws):
         return chains.tail_shape(values if self.weights is None else values * self.weights)
 
 
+class Reweighted(Draws):
+    """Markov chains with importance weights."""
+
+    def _average(self, values: Array) -> tuple[Array, Array]:
+        mean = self._plain(values)
+        return mean, chains.standard_error((values - mean[:, None, None]) * self.weights)
+
+
 class Chains(Draws):
     """Markov chains, with control variates where they help."""
 
-    def __init__(self, values: Array, controls: Controls | None = None) -> None:
-        super().__init__(values)
+    def __init__(self, values: Array, controls: Controls | None = None, *, discrete: bool = False) -> None:
+        super().__init__(values, discrete=discrete)
         self.controls = controls
 
     def _plain(self, values: Array) -> Array:

@@ -7,6 +7,7 @@ import ctypes
 import warnings
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from itertools import batched
 from pickle import UnpicklingError
 from types import ModuleType
 from typing import Any
@@ -29,7 +30,8 @@ def density(length, z, slope, value, address):
     dim, dense = table[0], table[1]
     centre, frame = carray(pointer(table[2]), dim, np.float64), carray(pointer(table[3]), dim * dim, np.float64)
     u, g = np.empty(dim), np.empty(dim)
-    code = 0
+    base, code = np.int64(u.ctypes.data), 0
+    arguments = {arguments}
     for point in range(np.int64(length) // dim):
         first = point * dim
         for i in range(dim):
@@ -40,9 +42,8 @@ def density(length, z, slope, value, address):
             else:
                 u[i] += frame[i] * z[first + i]
             slope[first + i] = 0.0
-        base = np.int64(u.ctypes.data)
         try:
-            results = graph.function({arguments})
+            results = graph.function(*arguments)
         except Exception:
             value[point], code = np.nan, 1
             continue
@@ -100,7 +101,8 @@ def _source(structure: Structure) -> str:
         arguments.append(f"carray(pointer({base}table[{place}]), ({shape}), np.{dtype.replace('bool', 'bool_')})")
         place += 1 + ndim
     gather = "\n".join(_GATHER.format(1 + number) for number in range(structure.free))
-    return _SOURCE.format(size=place, arguments=", ".join(arguments), gather=gather)
+    tuples = " + ".join(f"({', '.join(part)},)" for part in batched(arguments, 20))  # Numba fails on longer ones.
+    return _SOURCE.format(size=place, arguments=tuples, gather=gather)
 
 
 @lru_cache(maxsize=64)

@@ -32,8 +32,8 @@ def highest(surface: Surface, hints: tuple[Array, Array] | None = None) -> Numbe
         if (group_max(value, problem, size) <= before + noise(before)).all():
             break
     x = surface.declared(u, problem)
-    sd = np.nan_to_num(_declared_sd(surface, found.best.summits.u, found.best.problem, _usable(surface, found.best.summits)))
-    sd = sd[np.searchsorted(found.best.problem, problem)]
+    slopes = declared_slopes(surface, found.best.summits.u, found.best.problem, _usable(surface, found.best.summits), 0.5)
+    sd = np.nan_to_num(np.linalg.norm(slopes, axis=2))[np.searchsorted(found.best.problem, problem)]
     order = best_first(value, problem)
     best = np.full(size, len(u))
     best[problem[order][::-1]] = order[::-1]
@@ -54,10 +54,12 @@ def _usable(surface: Surface, summits: Summits) -> Array:
     return np.where(summits.settled[:, None, None], summits.frame, (sd * shrink)[..., None] * np.eye(sd.shape[1]))
 
 
-def _declared_sd(surface: Surface, u: Array, problem: Array, frame: Array) -> Array:
+def declared_slopes(surface: Surface, u: Array, problem: Array, frame: Array, step: float) -> Array:
+    """The frames in the declared parameters, of shape (problem, parameter, direction)."""
     count, dim = u.shape
-    moved = surface.declared((u[:, None] + 0.5 * np.concatenate([frame.mT, -frame.mT], axis=1)).reshape(-1, dim), np.repeat(problem, 2 * dim))
-    return np.linalg.norm(np.subtract(*np.moveaxis(moved.reshape(count, 2, dim, -1), 1, 0)), axis=1)
+    points = u[:, None] + step * np.concatenate([frame.mT, -frame.mT], axis=1)
+    moved = surface.declared(points.reshape(-1, dim), np.repeat(problem, 2 * dim)).reshape(count, 2, dim, -1)
+    return (moved[:, 0] - moved[:, 1]).mT / (2 * step)
 
 
 def _each_moved(surface: Surface, u: Array, problem: Array, to: Array, declared: bool = False) -> Array:

@@ -11,20 +11,22 @@ import xarray as xr
 
 from bayespe import losses
 from bayespe.actions import Allowed, bayes_action
+from bayespe.conjugate.scalars import Mixture
 from bayespe.errors import InputError, Unavailable
 from bayespe.inference.diagnostics import Diagnostics
 from bayespe.inference.evidence import Evidence
 from bayespe.inference.exact import Exact
-from bayespe.labels import Estimate, Layout
+from bayespe.labels import Estimate, Layout, dataset
 from bayespe.laws.interval import interval_ends
 from bayespe.laws.law import Law
 from bayespe.numbers import Numbers, Status
 from bayespe.posterior import summary
 from bayespe.posterior.arviz import to_tree
 from bayespe.posterior.choice import Decision, decide
+from bayespe.posterior.conflict import Conflict, conflict
 from bayespe.posterior.predictive import predictive_fit
 from bayespe.posterior.quantity import Quantity, of_function
-from bayespe.posterior.scrutiny import Conflict, Sensitivity, conflict, sensitivity
+from bayespe.posterior.sensitivity import Sensitivity, sensitivity
 from bayespe.posterior.solve import Fit, solve
 from bayespe.posterior.storage import from_tree, stored_tree, write
 from bayespe.validation.verdict import Validation
@@ -47,7 +49,6 @@ class Posterior:
 
     def __init__(self, fit: Fit) -> None:
         self._fit, self._source = fit, fit.source
-        self._answers: dict[tuple[Any, Quantity], Numbers] = {}
 
     @property
     def method(self) -> str:
@@ -82,18 +83,12 @@ class Posterior:
         return of_function(label, function, self._source.quantities, lambda names: self._source.draws(7, np.random.default_rng(0), names))
 
     def _ask(self, key: Any, quantities: Mapping[str, Quantity], ask: Callable[[Law], Numbers]) -> dict[str, Numbers]:
-        """Answers for the model's own variables are kept."""
-        found = {}
-        for name, quantity in quantities.items():
-            found[name] = self._answers.get((key, quantity)) or self._source.recalled(key, quantity) or self._source.location(quantity, ask)
-            if key is not None and quantity is self._source.quantities.get(name):
-                self._answers[key, quantity] = found[name]
-        return found
+        return {name: self._source.kept(key, quantity, ask) for name, quantity in quantities.items()}
 
     def _act(self, loss: losses.Loss, quantities: Mapping[str, Quantity], allowed: Allowed) -> dict[str, Numbers]:
         if loss == losses.ZeroOne():
             if allowed == Allowed():
-                return {name: self._source.recalled("map", q) or self._source.at_mode(q) for name, q in quantities.items()}
+                return {name: self._source.at_mode(q) for name, q in quantities.items()}
             if not all(self._source.law(quantity).discrete for quantity in quantities.values()):
                 raise InputError("To confine the action under zero-one loss, give the loss a tolerance.")
             allowed = Allowed.of((allowed.lower, allowed.upper), True)
@@ -158,14 +153,10 @@ class Posterior:
         quantities = self._select(of)
         return _result(_interleaved(self._ends(prob, kind, quantities)), quantities, error, {"bound": ["lower", "upper"]})
 
-    def _columns(self, quantities: Mapping[str, Quantity]) -> dict[str, dict[str, Numbers]]:
-        named = {"map": losses.ZeroOne(), "mean": losses.Squared(), "median": losses.Absolute()}
-        return {title: self._act(loss, quantities, Allowed()) for title, loss in named.items()} | {"sd": self._ask("sd", quantities, lambda law: law.sd())}
-
     def summary(self, of: Of = None, *, prob: float = 0.95, kind: str = "eti") -> "pd.DataFrame":
         """A row for each element: MAP, mean, median, sd and an interval, each with its error, and the diagnostics."""
         quantities = self._select(of)
-        columns = self._columns(quantities) | dict(zip(("lower", "upper"), self._ends(prob, kind, quantities), strict=True))
+        columns = self._source.point_estimates(quantities) | dict(zip(("lower", "upper"), self._ends(prob, kind, quantities), strict=True))
         table = summary.frame(columns, [label for name, quantity in quantities.items() for label in quantity.layout.labels(name)])
         for title in ("r_hat", "ess_bulk", "ess_tail") if self.diagnostics else ():
             known = getattr(self.diagnostics, title)
@@ -215,7 +206,8 @@ class Posterior:
 
     def conflict(self, *, seed: int = 0) -> Conflict:
         """Whether the data are surprising under the prior: a prior predictive p-value."""
-        return conflict(self._model("conflict()"), seed)
+        self._model("conflict()")
+        return conflict(self._source, seed)
 
     def sensitivity(self, priors: Mapping[str, Any] | None = None, *, powers: Sequence[float] = (0.5, 2.0)) -> Sensitivity:
         """How the estimates move when the prior is raised to a power, or swapped.
@@ -225,12 +217,20 @@ class Posterior:
         self._model("sensitivity()")
         return sensitivity(self._fit, priors or {}, powers)
 
+    def component_weights(self) -> xr.Dataset:
+        """For each variable with a conjugate mixture prior, the posterior weight of each component."""
+        found = {name: law for name, law in self._model("component_weights()").laws.items() if isinstance(law, Mixture)}
+        layouts = _layouts(self._source.quantities)
+        return xr.merge([
+            dataset({name: law.weights.T}, layouts, {f"{name}_component": np.arange(len(law.weights))}) for name, law in found.items()
+        ])  # fmt: skip
+
     def plot(self, of: Of = None) -> Any:
         """Prior, likelihood and posterior with the three estimates, or a forest plot for a vector. Returns the figure."""
         from bayespe.pictures.posterior import plot_posterior
 
         quantities = {name: q for name, q in self._select(of).items() if of is not None or q.layout.size <= _LARGEST_PRINTED}
-        return plot_posterior(self._fit, quantities, self._columns(quantities))
+        return plot_posterior(self._fit, quantities, self._source.point_estimates(quantities))
 
     def plot_loss(self, loss: Any, of: Of = None) -> Any:
         """Expected loss against the action, with the Bayes action marked. Returns the figure."""
@@ -242,7 +242,7 @@ class Posterior:
     def _stored(self) -> xr.DataTree:
         quantities = self._select(None)
         ends = self._ends(0.95, "eti", quantities)
-        return stored_tree(self._fit, self.idata, self._columns(quantities) | {f"eti 0.95 {side}": ends[side] for side in (0, 1)})
+        return stored_tree(self._fit, self.idata, self._source.point_estimates(quantities) | {f"eti 0.95 {side}": ends[side] for side in (0, 1)})
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write netCDF that ArviZ opens and ``bayespe.load`` restores. An existing file is replaced whole or not at all."""
@@ -253,7 +253,7 @@ class Posterior:
 
     def _shown(self) -> tuple[list[list[str]], list[str]]:
         known = self._source.quantities
-        columns = self._columns({name: q for name, q in known.items() if q.layout.size <= (_LARGEST_PRINTED if q.variable else 200)})
+        columns = self._source.point_estimates({name: q for name, q in known.items() if q.layout.size <= (_LARGEST_PRINTED if q.variable else 200)})
         return summary.cells(columns, _layouts(known)), summary.remarks(self._fit, columns)
 
     def __repr__(self) -> str:

@@ -116,7 +116,7 @@ class PredictiveSource(Source):
             return Known(Numbers.withheld(size, Status.TOO_LARGE))
         points, shape, weights = self._sample
         values = quantity.compute(points).reshape(size, *shape)
-        return Chains(values) if isinstance(weights, str) else Replicates(values, weights, discrete=quantity.discrete)
+        return Chains(values, discrete=quantity.discrete) if isinstance(weights, str) else Replicates(values, weights, discrete=quantity.discrete)
 
     @cached_property
     def joint_mode(self) -> Mapping[str, Numbers]:

@@ -12,7 +12,7 @@ from bayespe.labels import Layout, layout_of
 from bayespe.laws.joint import Points
 from bayespe.model.graph import Node
 from bayespe.model.spec import Spec
-from bayespe.numbers import Array
+from bayespe.numbers import Array, Numbers, Status
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,6 +45,24 @@ def of_model(spec: Spec) -> dict[str, Quantity]:
 
     found = {name: of_variable(name, layout_of(spec, name), parameter.discrete) for name, parameter in spec.parameters.items()}
     return found | {name: deterministic(name, node) for name, node in spec.deterministics.items()}
+
+
+@np.errstate(all="ignore")
+def at_point(quantity: Quantity, point: Mapping[str, Numbers], known: Mapping[str, Quantity]) -> Numbers:
+    """The quantity at an estimate of the free variables. It is withheld where it depends on one that is."""
+    if quantity.variable in point:
+        return point[quantity.variable]
+    used, points = {name: point[name] for name in sorted(quantity.needs)}, {}
+    for number, (name, found) in enumerate(used.items()):
+        # The estimate; moved by its error, all one way and alternately; and with other stand-ins for NaN.
+        error = np.nan_to_num(found.error) * (not known[name].discrete)
+        moves = np.stack([0 * error, error, error * (-1.0) ** (np.arange(len(error)) + number), 0 * error], axis=1)
+        points[name] = np.where(np.isnan(found.value[:, None]), [0, 0, 0, 1 + 0.37 * number], found.value[:, None] + moves)
+    values = quantity.compute(points) * np.ones(4)
+    code = max((found.status.code for found in used.values()), default=Status.INTERIOR.code)
+    lost = (code > Status.BOUNDARY.code) & ((values[:, 0] != values[:, 3]) | quantity.discrete)
+    error = np.nan_to_num(np.abs(values[:, :3] - values[:, :1]), posinf=0).max(axis=1)
+    return Numbers.of(np.where(lost, np.nan, values[:, 0]), error, np.where(lost, code, min(code, Status.BOUNDARY.code)))
 
 
 def arguments_of(label: str, function: Callable[..., Any], known: Mapping[str, Any], only: str | None = None) -> dict[str, str]:

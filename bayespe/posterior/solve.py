@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bayespe.inference.diagnostics import Diagnostics
-from bayespe.inference.exact import FULL, QUICK, Exact
+from bayespe.inference.exact import Exact
+from bayespe.inference.quadrature import FULL, QUICK
 from bayespe.inference.sampling import Request, Run, sample
 from bayespe.laws.joint import Points
 from bayespe.model.spec import Spec

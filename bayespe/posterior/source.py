@@ -16,14 +16,17 @@ from bayespe.inference.sampling import Run
 from bayespe.laws.draws import Chains
 from bayespe.laws.joint import Points
 from bayespe.laws.law import Known, Law
-from bayespe.numbers import Numbers, Status
+from bayespe.model.compiled import Compiled
+from bayespe.numbers import Array, Numbers, Status
 from bayespe.posterior.derived import LARGEST_SAMPLE, derived_law
-from bayespe.posterior.quantity import Quantity, of_model
+from bayespe.posterior.quantity import Quantity, at_point, of_model
 
 #: A sampled estimate whose error is a larger part of the posterior's width gives way to the exact one.
 COARSE = 0.06
 
 type Ask = Callable[[Law], Numbers]
+
+ASKS: dict[str, Ask] = {"mean": lambda law: law.mean(), "median": lambda law: law.quantile(0.5), "sd": lambda law: law.sd()}
 
 
 class Source(ABC):
@@ -36,6 +39,7 @@ class Source(ABC):
 
     def __init__(self) -> None:
         self._laws: WeakKeyDictionary[Quantity, Law] = WeakKeyDictionary()
+        self._answered: WeakKeyDictionary[Quantity, dict[Any, Numbers]] = WeakKeyDictionary()
 
     def law(self, quantity: Quantity) -> Law:
         if quantity not in self._laws:
@@ -54,6 +58,14 @@ class Source(ABC):
     def joint_mode(self) -> Mapping[str, Numbers]:
         """The free variables at the joint mode."""
 
+    def best_law(self, quantity: Quantity) -> Law:
+        """The exact law, if one stands behind the sampled one."""
+        return self.law(quantity)
+
+    def draws_hold(self, quantity: Quantity) -> bool:
+        """Whether ``draws`` can be trusted for this quantity."""
+        return True
+
     def recalled(self, key: Any, quantity: Quantity) -> Numbers | None:
         """An answer that was saved."""
         return None
@@ -65,6 +77,20 @@ class Source(ABC):
         """An answer that is in the units of the quantity."""
         return self.answer(quantity, ask)
 
+    def point_estimates(self, quantities: Mapping[str, Quantity]) -> dict[str, dict[str, Numbers]]:
+        """The MAP, mean, median and sd of some quantities."""
+        found = {"map": {name: self.at_mode(q) for name, q in quantities.items()}}
+        for title, ask in ASKS.items():
+            found[title] = {name: self.kept(title, quantity, ask) for name, quantity in quantities.items()}
+        return found
+
+    def kept(self, key: Any, quantity: Quantity, ask: Ask) -> Numbers:
+        """A location, remembered under a key unless that is None."""
+        known = self._answered.setdefault(quantity, {})
+        if key is None or key not in known:
+            known[key] = self.recalled(key, quantity) or self.location(quantity, ask)
+        return known[key]
+
     def evidence(self) -> Evidence:
         raise Unavailable("A predictive distribution has no evidence; ask the posterior that it came from.")
 
@@ -72,22 +98,8 @@ class Source(ABC):
     def description(self) -> list[str]:
         return [] if self.exact is None else [line for joint in self.exact.joints for line in joint.description]
 
-    @np.errstate(all="ignore")
     def at_mode(self, quantity: Quantity) -> Numbers:
-        modes = self.joint_mode
-        if quantity.variable in modes:
-            return modes[quantity.variable]
-        used = {name: modes[name] for name in quantity.needs}
-        # Its error is what moving the arguments by theirs does, together and in turn.
-        turns = {name: np.stack([0 * found.error, found.error, found.error * (-1.0) ** (np.arange(len(found.error)) + i)], axis=1) for i, (name, found) in enumerate(used.items())}
-        lost = any(np.isnan(found.value).any() for found in used.values())
-        values = quantity.compute({name: np.nan_to_num(found.value[:, None] + np.where(self.quantities[name].discrete, 0, np.nan_to_num(turns[name]))) for name, found in used.items()}) * 1.0
-        if lost:
-            other = quantity.compute({name: np.nan_to_num(found.value[:, None], nan=0.61 + i) for i, (name, found) in enumerate(used.items())})
-            values = np.where((other == values[:, :1]) & (not quantity.discrete), values, np.nan)
-        code = max((found.status.code for found in used.values()), default=Status.INTERIOR.code)
-        codes = np.where(np.isnan(values[:, 0]), code, min(code, Status.BOUNDARY.code))
-        return Numbers.of(values[:, 0], np.nan_to_num(np.abs(values - values[:, :1]), posinf=0).max(axis=1), codes)
+        return self.recalled("map", quantity) or at_point(quantity, self.joint_mode, self.quantities)
 
 
 class ExactSource(Source):
@@ -133,9 +145,13 @@ class SampledSource(Source):
             return derived_law(self.exact, quantity)  # type: ignore[return-value]
         if too_large or not (covered or self.trusted):
             return Known(Numbers.withheld(size, Status.TOO_LARGE if too_large else Status.UNRELIABLE))
-        law = Chains(quantity.compute(self.points).reshape(size, *self.run.shape), self.run.controls)
-        law.discrete |= quantity.discrete
-        return law
+        return Chains(quantity.compute(self.points).reshape(size, *self.run.shape), self.run.controls, discrete=quantity.discrete)
+
+    def best_law(self, quantity: Quantity) -> Law:
+        return self._truth(quantity) or self.law(quantity)
+
+    def draws_hold(self, quantity: Quantity) -> bool:
+        return isinstance(self.law(quantity), Chains)
 
     def _truth(self, quantity: Quantity) -> Law | None:
         if quantity not in self._truths:
@@ -149,7 +165,7 @@ class SampledSource(Source):
     def location(self, quantity: Quantity, ask: Ask) -> Numbers:
         return self._held(quantity, ask, COARSE * self.law(quantity).scale())
 
-    def _held(self, quantity: Quantity, ask: Ask, coarse: "np.ndarray | float") -> Numbers:
+    def _held(self, quantity: Quantity, ask: Ask, coarse: Array | float) -> Numbers:
         """Whether a number exists comes from the exact law, and no error is claimed that the exact value belies."""
         sampled = ask(self.law(quantity))
         if (law := self._truth(quantity)) is None:
@@ -165,7 +181,12 @@ class SampledSource(Source):
 
     @cached_property
     def joint_mode(self) -> Mapping[str, Numbers]:
-        return self.exact.mode(self.draws(32, np.random.default_rng(0)), self.run.compiled)
+        return self.exact.mode(self.draws(32, np.random.default_rng(0)), self.compiled)
+
+    @property
+    def compiled(self) -> Compiled | None:
+        """The density that ``exact`` describes, if it has been compiled."""
+        return self.run.compiled
 
     def evidence(self) -> Evidence:
         exact = self.exact

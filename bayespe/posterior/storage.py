@@ -1,1 +1,187 @@
-from_tree=stored_tree=write=None
+"""Saved posteriors: ArviZ's groups, and one more named ``bayespe``. docs/files.md describes the format."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy import special
+
+from bayespe.errors import InputError, Unavailable
+from bayespe.files import replacing
+from bayespe.inference.diagnostics import Diagnostics
+from bayespe.inference.evidence import Evidence
+from bayespe.inference.sampling import Request
+from bayespe.labels import Layout
+from bayespe.laws.controls import Controls
+from bayespe.laws.draws import Chains
+from bayespe.laws.joint import Points
+from bayespe.laws.law import Known, Law
+from bayespe.laws.tabulated import SCORES, Tabulated
+from bayespe.numbers import STATUSES, Array, Numbers, Status
+from bayespe.posterior.quantity import Quantity, of_variable
+from bayespe.posterior.solve import Fit
+from bayespe.posterior.source import SampledSource, Source
+from bayespe.validation.verdict import Validation
+
+FORMAT_VERSION = 1
+_PER_ELEMENT = ("r_hat", "ess_bulk", "ess_tail")
+_VERDICT = ("verdict", "p_value", "alpha", "findings", "detectable_shift", "detectable_scale")
+
+
+def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, Numbers]]) -> xr.DataTree:
+    """ArviZ's groups, with all else that a Posterior needs as plain arrays and JSON."""
+    source = fit.source
+    if isinstance(source, StoredSource):
+        return source.whole
+    arrays: dict[str, Array] = {}
+    variables = []
+    exact_draws = source.draws(4000, np.random.default_rng(0)) if fit.points is not None and not isinstance(source, SampledSource) else None
+    for number, (name, quantity) in enumerate(source.quantities.items()):
+        layout = quantity.layout
+        variables.append({
+            "name": name, "shape": layout.shape, "dims": layout.dims, "free": bool(quantity.variable),
+            "discrete": bool(quantity.discrete), "draws_hold": source.draws_hold(quantity),
+        })  # fmt: skip
+        for field in Numbers.__slots__:
+            arrays[f"{field}_{number}"] = np.stack([getattr(found[name], field) for found in answers.values()])
+        if not isinstance(law := source.best_law(quantity), Chains):
+            arrays[f"quantiles_{number}"] = law.spread(special.ndtr(SCORES))
+        if exact_draws is not None and name in tree["posterior"]:
+            arrays[f"draws_{number}"] = quantity.compute(exact_draws).reshape(layout.size, 4, -1)
+        if fit.diagnostics is not None and name in fit.diagnostics.r_hat:
+            arrays[f"mixing_{number}"] = np.stack([getattr(fit.diagnostics, title)[name] for title in _PER_ELEMENT])
+    record: dict[str, Any] = {
+        "method": source.method, "description": source.description, "notes": fit.notes, "variables": variables,
+        "answers": list(answers), "statuses": list(STATUSES), "request": fit.request and asdict(fit.request), "shape": fit.shape,
+        "diagnostics": fit.diagnostics and {f.name: getattr(fit.diagnostics, f.name) for f in fields(Diagnostics) if f.name not in _PER_ELEMENT},
+    }  # fmt: skip
+    try:
+        record["evidence"] = asdict(source.evidence())
+    except Unavailable as error:
+        record["evidence"] = str(error)
+    if isinstance(source, SampledSource) and (controls := source.run.controls) is not None:
+        arrays["controls"], record["lost"] = np.stack([controls.draws, controls.gradients]), controls.lost
+    if (validation := fit.validation) is not None:
+        table = validation.table
+        record["validation"] = {key: getattr(validation, key) for key in _VERDICT} | {
+            "rows": list(table.index), "columns": list(table.columns), "times": {k: time for k, (_, time) in validation.ranks.items()},
+        }  # fmt: skip
+        arrays["validation"], arrays["ranks"] = table.to_numpy(), np.stack([u for u, _ in validation.ranks.values()])
+    own = {name: ([f"{name}_axis_{axis}" for axis in range(x.ndim)], x) for name, x in arrays.items()}
+    coords = {dim: list(labels) for q in source.quantities.values() for dim, labels in q.layout.coords.items() if dim not in tree["posterior"].coords}
+    attrs = {"format_version": FORMAT_VERSION, "bayespe_version": version("bayespe"), "record": json.dumps(record, default=lambda x: x.item())}
+    return tree.assign(bayespe=xr.DataTree(xr.Dataset(own, coords, attrs)))
+
+
+def write(tree: xr.DataTree, path: str | os.PathLike[str]) -> None:
+    def storable(group: xr.Dataset) -> xr.Dataset:
+        return group.assign_coords({name: x.astype(str) for name, x in group.coords.items() if x.dtype == object})
+
+    tree = tree.map_over_datasets(storable)
+    checked = {
+        node.path: {name: {"fletcher32": True} for name, x in node.data_vars.items() if x.size and x.ndim}
+        for node in tree.subtree if node.data_vars
+    }  # fmt: skip
+    with replacing(path) as draft:
+        tree.to_netcdf(draft, engine="h5netcdf", encoding=checked)
+
+
+def read(path: str | os.PathLike[str]) -> Fit:
+    if not os.path.isfile(path := os.path.expanduser(path)):
+        raise InputError(f"There is no file {path}.")
+    try:
+        tree = xr.load_datatree(path, engine="h5netcdf")
+        if "bayespe" not in tree.children:
+            raise InputError(f"{path} is netCDF, but bayespe did not save it. To test its draws, use bayespe.validate.")
+        if (found := int(tree["bayespe"].attrs["format_version"])) > FORMAT_VERSION:
+            raise InputError(f"{path} has format version {found}, and this bayespe reads up to {FORMAT_VERSION}. Upgrade bayespe.")
+        return from_tree(tree)
+    except InputError:
+        raise
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError, IndexError) as error:
+        raise InputError(f"{path} is damaged, or is not a saved posterior ({error}).") from None
+
+
+def from_tree(tree: xr.DataTree) -> Fit:
+    source = StoredSource(tree)
+    record, own = source.record, tree["bayespe"]
+    diagnostics = validation = None
+    if record["diagnostics"]:
+        mixing = {v["name"]: own[f"mixing_{i}"].values for i, v in enumerate(record["variables"]) if f"mixing_{i}" in own}
+        diagnostics = Diagnostics(**{title: {name: x[i] for name, x in mixing.items()} for i, title in enumerate(_PER_ELEMENT)}, **record["diagnostics"])
+    if found := record.get("validation"):
+        import pandas as pd
+
+        table = pd.DataFrame(own["validation"].values, found["rows"], found["columns"])
+        ranks = {label: (u, time) for (label, time), u in zip(found["times"].items(), own["ranks"].values, strict=True)}
+        validation = Validation(**{key: found[key] for key in _VERDICT}, ranks=ranks, tabulate=lambda: table)
+    return Fit(
+        source=source, request=record["request"] and Request(**record["request"]), shape=tuple(record["shape"]),
+        diagnostics=diagnostics, validation=validation, notes=tuple(record["notes"]),
+    )  # fmt: skip
+
+
+class StoredSource(Source):
+    """Saved answers as they were; new ones from saved quantiles or draws."""
+
+    def __init__(self, tree: xr.DataTree) -> None:
+        super().__init__()
+        own = tree["bayespe"]
+        self.whole, self.stored_tree, self.record = tree, tree.drop_nodes("bayespe"), json.loads(own.attrs["record"])
+        self.method, codes = self.record["method"], np.array([Status(name).code for name in self.record["statuses"]], np.int8)
+        coords = {dim: x.values for dim, x in (*tree["posterior"].coords.items(), *own.coords.items())}
+        self.quantities, self._answers, self._tables, self._draws = {}, {}, {}, {}
+        for number, variable in enumerate(self.record["variables"]):
+            name, dims = variable["name"], tuple(variable["dims"])
+            labelled = {dim: coords[dim] for dim in dims if dim in coords and not dim.startswith(f"{name}_dim_")}
+            layout = Layout(tuple(variable["shape"]), dims, labelled)
+            self.quantities[name] = of_variable(name, layout, variable["discrete"])
+            value, error, code = (own[f"{field}_{number}"].values for field in Numbers.__slots__)
+            self._answers |= {(key, name): Numbers(value[i], error[i], codes[code[i]]) for i, key in enumerate(self.record["answers"])}
+            if f"quantiles_{number}" in own:
+                self._tables[name] = own[f"quantiles_{number}"].values
+            if variable["draws_hold"] and name in tree["posterior"]:
+                chains = tree["posterior"][name].values
+                self._draws[name] = own[f"draws_{number}"].values if f"draws_{number}" in own else np.moveaxis(chains.reshape(*chains.shape[:2], -1), 2, 0)
+        self._controls = Controls(*own["controls"].values, self.record["lost"]) if "controls" in own else None
+
+    @property
+    def description(self) -> list[str]:
+        return list(self.record["description"])
+
+    def recalled(self, key: Any, quantity: Quantity) -> Numbers | None:
+        return self._answers.get((key, quantity.variable))
+
+    def _law(self, quantity: Quantity) -> Law:
+        if quantity.variable in self._tables:
+            median = self._answers["median", quantity.variable]
+            if np.isnan(median.value).any():
+                return Known(median)
+            floor = 0 * median.error if self._controls or self.method in ("nuts", "mcmc") else median.error
+            return Tabulated(self._tables[quantity.variable], floor, quantity.discrete)
+        if not quantity.needs:
+            return Known(Numbers.of(quantity.compute({})[:, 0]))
+        if not quantity.needs <= set(self._draws):
+            return Known(Numbers.withheld(quantity.layout.size, Status.UNRELIABLE))
+        shape = self._draws[min(quantity.needs)].shape[1:]
+        values = quantity.compute({name: self._draws[name].reshape(-1, shape[0] * shape[1]) for name in quantity.needs})
+        return Chains(values.reshape(-1, *shape), self._controls, discrete=quantity.discrete)
+
+    def draws(self, count: int, rng: np.random.Generator, names: frozenset[str] | None = None) -> Points:
+        flat = {name: x.reshape(len(x), -1) for name, x in self._draws.items()}
+        blank = {name: np.ones((quantity.layout.size, count)) for name, quantity in self.quantities.items()}
+        return blank | {name: x[:, np.linspace(0, x.shape[1], count, endpoint=False).astype(int)] for name, x in flat.items()}
+
+    @property
+    def joint_mode(self) -> Mapping[str, Numbers]:
+        return {name: self._answers["map", name] for name in self.quantities}
+
+    def evidence(self) -> Evidence:
+        if isinstance(found := self.record["evidence"], str):
+            raise Unavailable(found)
+        return Evidence(**found)

@@ -1,0 +1,1 @@
+"""Classical estimators, and the comparison of rules by their risk."""

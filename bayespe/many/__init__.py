@@ -1,0 +1,1 @@
+"""Many data sets, on one machine or several."""

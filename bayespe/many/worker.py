@@ -1,0 +1,117 @@
+"""Fits one batch of data sets by the cheapest route that is right."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bayespe.errors import BayespeError, ModelError
+from bayespe.inference.exact import Exact
+from bayespe.inference.quadrature import MANY
+from bayespe.inference.sampling import Request
+from bayespe.labels import Layout
+from bayespe.many.collection import Batch
+from bayespe.many.tasks import Portable
+from bayespe.model.evaluate import total
+from bayespe.model.read import read
+from bayespe.model.spec import Spec
+from bayespe.numbers import Array, Numbers, Status
+from bayespe.posterior.solve import solve_by_sampling
+from bayespe.posterior.source import ExactSource, Source
+
+ROUTES = ("failed", "closed_form", "quadrature", "nuts", "mcmc")
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    layouts: Mapping[str, Layout]
+    quantiles: tuple[float, ...]
+    request: Request
+
+    @property
+    def titles(self) -> list[str]:
+        return ["map", "mean", "median", "sd", *(f"q{q:g}" for q in self.quantiles)]
+
+    def blank(self, count: int) -> dict[str, Array]:
+        """The results of data sets that failed: arrays of shape (estimate, element, data set)."""
+        shape = (len(self.titles), sum(layout.size for layout in self.layouts.values()), count)
+        return {
+            "value": np.full(shape, np.nan), "error": np.full(shape, np.nan),
+            "code": np.full(shape, Status.FAILED.code, np.int8), "route": np.zeros(count, np.int8),
+        }  # fmt: skip
+
+
+def spec_for(job: Portable, batch: Batch) -> Spec:
+    """A model that is a function is called with each data set; any other has its data replaced."""
+    if len(batch) > 1:
+        return job.spec.with_data(batch.data, batched=True)
+    data = {name: x[..., 0] for name, x in batch.data.items()}
+    return read(job.model(**data)) if callable(job.model) else job.spec.with_data(data)
+
+
+def fit_batch(job: Portable, plan: Plan, batch: Batch, labels: Sequence[Any] | None) -> dict[str, Array]:
+    """``labels`` seed the sampler; None says that no data set is expected to need it."""
+    results, reasons = plan.blank(len(batch)), {}
+    pending = [np.arange(len(batch))]
+    while pending:
+        members = pending.pop()
+        part = batch if len(members) == len(batch) else batch[members]
+        try:
+            source = _source(job, plan, part, None if labels is None else labels[members[0]])
+            found = _estimates(source, plan)
+        except (BayespeError, ValueError) as error:
+            if len(members) == 1:
+                reasons[int(members[0])] = str(error)
+            else:
+                pending += [members[group] for group in _split(job, part) if len(group)]
+            continue
+        for field in Numbers.__slots__:
+            results[field][..., members] = np.stack([getattr(numbers, field) for numbers in found]).reshape(len(found), -1, len(members))
+        results["route"][members] = ROUTES.index(source.method)
+        if any(numbers.has(Status.UNRELIABLE).any() for numbers in found):
+            reasons[int(members[0])] = Status.UNRELIABLE.reason
+    return results | {"failed": np.array(list(reasons), int), "reasons": np.array(list(reasons.values()), str)}
+
+
+def _source(job: Portable, plan: Plan, batch: Batch, label: Any) -> Source:
+    if len(batch) > 1 and any(x.dtype.kind == "f" and np.isnan(x).any() for x in batch.data.values()):
+        raise ModelError("Missing values take a data set at a time.")
+    exact = Exact(spec_for(job, batch), MANY)
+    if not exact.unsolved:
+        return ExactSource(exact)
+    if len(batch) > 1:
+        raise ModelError("Sampling takes a data set at a time.")
+    own = repr(str(label)).encode() if label is not None else b"".join(x.tobytes() for x in batch.data.values())
+    seed = int.from_bytes(hashlib.sha256(b"%d " % plan.request.seed + own).digest()[:7])
+    return solve_by_sampling(exact, replace(plan.request, seed=seed)).source
+
+
+def _estimates(source: Source, plan: Plan) -> list[Numbers]:
+    quantities = {name: source.quantities.get(name) for name in plan.layouts}
+    for name, quantity in quantities.items():
+        if quantity is None or quantity.layout.shape != plan.layouts[name].shape:
+            raise ModelError(f"'{name}' has another shape for this data set than for the first.")
+    chosen = {name: source.quantities[name] for name in plan.layouts}
+    columns = list(source.point_estimates(chosen).values())
+    columns += [{name: source.location(quantity, lambda law, q=q: law.quantile(q)) for name, quantity in chosen.items()} for q in plan.quantiles]  # type: ignore[misc]
+    return [Numbers.join(list(found.values())) for found in columns]
+
+
+@np.errstate(all="ignore")
+def _split(job: Portable, batch: Batch) -> list[Array]:
+    """Each suspect data set by itself and the rest together; halves, if there are no suspects."""
+    everyone, suspect = np.arange(len(batch)), np.zeros(len(batch), bool)
+    try:
+        for name, x in batch.data.items():
+            whole = job.spec.inputs[job.spec.input_name(name)].dtype != "float64"
+            suspect |= (~np.isfinite(x) | (whole & (x != np.rint(x)))).reshape(-1, len(batch)).any(axis=0)
+        if not suspect.any():
+            spec = spec_for(job, batch)
+            suspect |= ~np.isfinite(total([spec.evaluate(factor.logp) for factor in spec.observed])[0])
+    except (BayespeError, ValueError, IndexError):
+        pass
+    if suspect.any() and (not suspect.all() or len(batch) <= 64):
+        return [everyone[~suspect], *everyone[suspect, None]]
+    return np.array_split(everyone, 2)

@@ -1,1 +1,0 @@
-Conflict=Sensitivity=conflict=sensitivity=None

@@ -1,0 +1,119 @@
+"""How the estimates depend on the prior."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy import special
+
+from bayespe.errors import InputError, ModelError
+from bayespe.inference.exact import Exact
+from bayespe.inference.quadrature import FULL, QUICK
+from bayespe.inference.sampling import Request
+from bayespe.laws.draws import Reweighted
+from bayespe.laws.joint import Points
+from bayespe.laws.law import Law
+from bayespe.model.edit import powered, with_prior
+from bayespe.model.spec import Spec
+from bayespe.numbers import Array, Numbers, Status
+from bayespe.numerics import chains
+from bayespe.posterior.quantity import Quantity
+from bayespe.posterior.solve import Fit, solve_by_sampling
+from bayespe.posterior.source import ExactSource, SampledSource, Source
+from bayespe.posterior.summary import frame
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_LARGEST = 1000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sensitivity:
+    #: A row for each prior and element: the estimates and their errors, ``shift`` (how far the mean moved, in sds of
+    #: the original posterior; the median, where there is no mean), and the route taken.
+    table: "pd.DataFrame"
+
+    @property
+    def largest_shift(self) -> float:
+        return float(self.table["shift"].abs().max())
+
+    def __repr__(self) -> str:
+        shown = self.table[["map", "mean", "median", "shift", "route"]].to_string(max_rows=40, float_format="{:.5g}".format)
+        return f"The largest shift is {self.largest_shift:.2g} posterior sds.\n{shown}"
+
+    def plot(self) -> Any:
+        from bayespe.pictures.checks import plot_sensitivity
+
+        return plot_sensitivity(self.table)
+
+
+class _ReweightedSource(SampledSource):
+    def __init__(self, parent: SampledSource, exact: Exact, weights: Array) -> None:
+        super().__init__(exact, parent.run, parent.points, validated=True, trusted=True)
+        self.method, self.weights = "reweighted", weights
+
+    def _law(self, quantity: Quantity) -> Law:
+        return Reweighted(quantity.compute(self.points).reshape(-1, *self.run.shape), self.weights, discrete=quantity.discrete)
+
+    @property
+    def compiled(self) -> None:
+        return None
+
+
+@np.errstate(all="ignore")
+def sensitivity(fit: Fit, priors: Mapping[str, Any], powers: Sequence[float]) -> Sensitivity:
+    import pandas as pd
+
+    assert fit.source.exact is not None
+    spec = fit.source.exact.spec
+    if not all(0 < power < np.inf for power in powers):
+        raise InputError(f"Powers must be positive, not {list(powers)}.")
+    variants = {f"power {power:g}": powered(spec, power) for power in powers}
+    for label, swap in priors.items():
+        swaps = swap if isinstance(swap, Mapping) else {label if label in spec.parameters or len(spec.parameters) > 1 else next(iter(spec.parameters)): swap}
+        variants[label] = spec
+        for name, prior in swaps.items():
+            variants[label] = with_prior(variants[label], name, prior)
+    names = [name for name, quantity in fit.source.quantities.items() if quantity.layout.size <= _LARGEST or quantity.variable]
+    labels = [label for name in names for label in fit.source.quantities[name].layout.labels(name)]
+    tables = {"original": frame(fit.source.point_estimates({name: fit.source.quantities[name] for name in names}), labels).assign(route=fit.source.method)}
+    for label, variant in variants.items():
+        try:
+            source = _solved(fit, variant)
+            tables[label] = frame(source.point_estimates({name: source.quantities[name] for name in names}), labels).assign(route=source.method)
+        except ModelError as error:
+            nothing = {"all": Numbers.withheld(len(labels), Status.FAILED)}
+            tables[label] = frame(dict.fromkeys(("map", "mean", "median", "sd"), nothing), labels).assign(route="none", status=str(error))
+    before = tables["original"]
+    width = np.where(np.isfinite(before["sd"]), before["sd"], np.concatenate([fit.source.law(fit.source.quantities[name]).scale() for name in names]))
+    for table in tables.values():
+        moved = (table["mean"] - before["mean"]).where(np.isfinite(table["mean"] - before["mean"]), table["median"] - before["median"])
+        table.insert(len(table.columns) - 2, "shift", moved / width)
+    return Sensitivity(pd.concat(tables, names=["prior", "parameter"]))
+
+
+def _solved(fit: Fit, spec: Spec) -> Source:
+    source = fit.source
+    exact = Exact(spec, QUICK if isinstance(source, SampledSource) else FULL)
+    if not exact.unsolved:
+        return ExactSource(exact)
+    if isinstance(source, SampledSource) and source.trusted and (weights := _weights(source, exact)) is not None:
+        return _ReweightedSource(source, exact, weights)
+    return solve_by_sampling(exact, fit.request or Request(seed=0)).source
+
+
+def _weights(source: SampledSource, exact: Exact) -> Array | None:
+    """Importance weights for the new prior, if the draws cover it well."""
+    old, new = source.exact, exact
+    for name in old.spec.parameters:
+        if (new.support.lower[name] < old.support.lower[name]).any() or (new.support.upper[name] > old.support.upper[name]).any():
+            return None
+
+    def log_prior(spec: Spec, points: Points) -> Array:
+        return spec.logp(points, [factor for factor in spec.factors if factor.role != "data"])
+
+    weights = special.softmax(log_prior(new.spec, source.points) - log_prior(old.spec, source.points)).reshape(source.run.shape)
+    even = 1 / (weights**2).sum() > 0.5 * weights.size
+    return weights if even and chains.tail_shape(weights[None])[0] < 0.4 else None
