@@ -12,7 +12,7 @@ import numpy as np
 
 from bayespe.errors import InputError
 from bayespe.laws.law import Law
-from bayespe.numbers import Array, Numbers, Status
+from bayespe.numbers import Array, Numbers, Status, on_arrays
 
 __all__ = [
     "Absolute", "Huber", "Linex", "Loss", "Pinball", "RelativeSquared", "Squared", "Stein", "WeightedSquared", "ZeroOne",
@@ -200,22 +200,7 @@ class _Function(Loss):
     convex = False
 
     def __call__(self, theta: Any, action: Any) -> Any:
-        theta, action = np.broadcast_arrays(theta, action)
-        try:
-            values = np.asarray(self.function(theta, action), float)
-            if values.shape == theta.shape:
-                return values
-        except (TypeError, ValueError):
-            pass
-        return np.vectorize(self._once, otypes=[float])(theta, action)  # It was written for plain numbers.
-
-    def _once(self, theta: float, action: float) -> float:
-        try:
-            return self.function(theta, action)
-        except OverflowError:
-            return np.inf
-        except (ValueError, ZeroDivisionError):
-            return np.nan
+        return on_arrays(self.function, theta, action)
 
 
 def as_loss(loss: Any) -> Loss:

@@ -74,7 +74,8 @@ class Run:
         return Controls.if_valid(self.trace.u, self.trace.gradient, self.diagnostics.divergences / self.diagnostics.draws)
 
 
-def sample(exact: Exact, request: Request) -> Run:
+def sample(exact: Exact, request: Request, *, persist: bool = True) -> Run:
+    """Without ``persist``, only chains that diverge or disagree plainly are run again, and only once."""
     core, rng = exact.core, np.random.default_rng(request.seed)
     if (size := sum(map(core.size, core.parameters)) * request.draws * request.chains) > LARGEST_TRACE:
         raise InputError(f"The trace would hold {size:.2g} numbers, and the limit is {LARGEST_TRACE:.0e}. Ask for fewer draws.")
@@ -92,7 +93,9 @@ def sample(exact: Exact, request: Request) -> Run:
     best, start = max(runs, key=lambda pair: _merit(pair[0]))
     adaptation = "diag" if start.frame.ndim == 2 else "low_rank"
     harder = [Tuning(tune=500, target_accept=0.95), Tuning(tune=1000, target_accept=0.99, thin=4, adaptation=adaptation)]
-    for tuning in harder[: 2 if exact.unsolved else 1]:
+    for tuning in harder[: 2 if exact.unsolved and persist else 1]:
+        if not persist and best.diagnostics.divergences < 3 and best.diagnostics.worst()[0] < 1.1:
+            break
         if best.diagnostics.good or (best.multimodal and best.diagnostics.worst()[0] > 1.2):
             break
         assert best.compiled is not None

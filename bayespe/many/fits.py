@@ -91,6 +91,7 @@ def fit_many(
     model: Any, datasets: Mapping[Any, Mapping[str, Any]] | pd.DataFrame, *, by: str | None = None,
     columns: Mapping[str, str] | None = None, executor: Any = None, progress: bool = True, seed: int | None = None,
     draws: int = 1000, chains: int = 4, quantiles: Sequence[float] = (), checkpoint: str | os.PathLike[str] | None = None,
+    sample: bool = True,
 ) -> Fits:  # fmt: skip
     """Fit a model to each of many data sets: in closed form or by quadrature as array operations, else by NUTS.
 
@@ -108,17 +109,19 @@ def fit_many(
         Further quantiles to compute.
     checkpoint : folder, optional
         Finished work is kept there, and a run with the same model and data takes it up.
+    sample : bool
+        If false, a data set with no exact posterior fails, and NUTS is never run.
     """
     if not all(0 < q < 1 for q in quantiles):
         raise InputError(f"Quantiles must lie strictly between 0 and 1, not {list(quantiles)}.")
     job = Portable(model)
     collection = _collect(job, datasets, by, columns or {})
     first, layouts, step, seeded = _survey(job, collection)
-    plan = Plan(layouts, tuple(quantiles), Request(draws=draws, chains=chains, seed=whole_seed(seed)))
+    plan = Plan(layouts, tuple(quantiles), Request(draws=draws, chains=chains, seed=whole_seed(seed)), sample)
     store = None
     if checkpoint is not None:
         replaced = [] if callable(job.model) else [first.input_name(name) for name in collection.batches[0].data]
-        identity = {"data": collection.fingerprint(), "model": fingerprint(first, replaced), "options": [draws, chains, step, *quantiles]}
+        identity = {"data": collection.fingerprint(), "model": fingerprint(first, replaced), "options": [draws, chains, sample, step, *quantiles]}
         store = Checkpoint(checkpoint, identity, seed, plan.request.seed)  # type: ignore[arg-type]
         plan = replace(plan, request=replace(plan.request, seed=store.seed))
     chunks, results, reasons = list(collection.chunks(step)), plan.blank(len(collection.labels)), dict(collection.unreadable)

@@ -29,6 +29,7 @@ class Plan:
     layouts: Mapping[str, Layout]
     quantiles: tuple[float, ...]
     request: Request
+    may_sample: bool = True
 
     @property
     def titles(self) -> list[str]:
@@ -83,6 +84,8 @@ def _source(job: Portable, plan: Plan, batch: Batch, label: Any) -> Source:
         return ExactSource(exact)
     if len(batch) > 1:
         raise ModelError("Sampling takes a data set at a time.")
+    if not plan.may_sample:
+        return ExactSource(exact.harder().require_complete())
     own = repr(str(label)).encode() if label is not None else b"".join(x.tobytes() for x in batch.data.values())
     seed = int.from_bytes(hashlib.sha256(b"%d " % plan.request.seed + own).digest()[:7])
     return solve_by_sampling(exact, replace(plan.request, seed=seed)).source

@@ -24,6 +24,8 @@ _TRANSPARENT = {
     "ScalarFromTensor", "TensorFromScalar", "TensorFromXTensor", "XTensorFromTensor", "ViewOp", "DeepCopyOp",
     "SpecifyShape", "identity", "CheckAndRaise", "Assert", "ZeroGrad", "DisconnectedGrad",
 }  # fmt: skip
+#: The side with which the search of a table marks its entries as corners of the density.
+CORNERS = "right"
 SHAPE_ONLY = {"Shape", "Shape_i", "Zeros"}
 _DTYPES = {"f": "float64", "i": "int64", "u": "int64", "b": "bool"}
 
@@ -209,7 +211,7 @@ def _conjuncts(condition: Node) -> list[Node]:
 
 def _interpolate(x: Any, knots: Any, heights: Any) -> Any:
     """pm.Interpolated's linear spline, which as an operation would only run in Python."""
-    right = pt.clip(pt.searchsorted(knots, x), 1, knots.shape[0] - 1)
+    right = pt.clip(pt.searchsorted(knots, x, side=CORNERS), 1, knots.shape[0] - 1)
     share = (x - knots[right - 1]) / (knots[right] - knots[right - 1])
     inside = (x >= knots[0]) & (x <= knots[-1])
     return pt.switch(inside, heights[right - 1] * (1 - share) + heights[right] * share, 0.0)

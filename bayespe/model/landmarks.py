@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayespe.model.evaluate import Evaluator
-from bayespe.model.graph import Node, is_number, uncovered, varying
+from bayespe.model.graph import CORNERS, Node, is_number, uncovered, varying
 from bayespe.model.links import Link, Linker
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
@@ -49,7 +49,8 @@ def find_landmarks(spec: Spec, names: Collection[str], factors: Sequence[Factor]
             record(kinks, linker.affine(args[0]) - linker.affine(args[1]), _MOST_KINKS)
         elif node.kind == "SearchsortedOp" and not args[0].free:
             knots = spec.evaluate(args[0]).reshape(-1, *[1] * (args[1].ndim + 1))
-            record(kinks, linker.affine(args[1]) - Link.known(knots), _MOST_KINKS)
+            x = args[1].args[0] if args[1].kind == "clip" else args[1]
+            record(kinks if node.op.side == CORNERS else spots, linker.affine(x) - Link.known(knots), _MOST_KINKS)
     for name in names:
         own = linker(spec.parameters[name].node)
         for centre in spec.parameters[name].centres:

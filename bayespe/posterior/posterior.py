@@ -65,6 +65,16 @@ class Posterior:
         return self._fit.diagnostics
 
     @property
+    def seed(self) -> int | None:
+        """The seed that gives these draws again."""
+        return self._fit.request.seed if self._fit.request else None
+
+    @property
+    def notes(self) -> list[str]:
+        """Why estimates are exact or withheld, where ``fit`` did not take them from its draws."""
+        return list(self._fit.notes)
+
+    @property
     def description(self) -> list[str]:
         """What is known exactly, such as ``rate: Gamma(shape=3.5, rate=4.5)``."""
         return self._source.description

@@ -1,0 +1,5 @@
+import sys
+
+from bayespe.cli import main
+
+sys.exit(main())

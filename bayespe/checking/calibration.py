@@ -1,0 +1,131 @@
+"""Simulation-based calibration (Talts and others 2018), with the log likelihood tested too (Modrak and others 2023)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pymc as pm
+from scipy import special, stats
+
+from bayespe.checking.adapter import Target
+from bayespe.checking.samplers import as_sampler
+from bayespe.errors import InputError, ModelError
+from bayespe.inference.exact import Exact
+from bayespe.inference.prior import draw_data, draw_prior, require_proper_prior
+from bayespe.inference.quadrature import Effort
+from bayespe.inference.sampling import Request, sample, whole_seed
+from bayespe.labels import layout_of
+from bayespe.many.tasks import Portable, run_tasks
+from bayespe.model.read import read
+from bayespe.numbers import Array
+from bayespe.numerics import chains
+from bayespe.progress import progress_bar
+from bayespe.validation.verdict import check_alpha
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_NO_QUADRATURE = Effort(0, 0, 1)
+_MOST_RANKS, _FEWEST_RANKS, _FEWEST_SIMULATIONS = 100, 5, 50
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Calibration:
+    #: "passed", "failed" or "inconclusive".
+    verdict: str
+    #: Family-wise, over all quantities and tests.
+    p_value: float
+    alpha: float
+    findings: list[str]
+    #: For each quantity: the bias of the draws in posterior sds, the ratio of their sd to the right one, and its p-value.
+    table: "pd.DataFrame"
+    #: The rank of the truth among the draws, as a number between 0 and 1: a row for each simulation.
+    ranks: "pd.DataFrame"
+
+    def __repr__(self) -> str:
+        head = f"Calibration {self.verdict} (p = {self.p_value:.2g}) over {len(self.ranks)} simulations"
+        return "\n".join([head, *self.findings, self.table.to_string(max_rows=20, float_format="{:.3g}".format)])
+
+    def plot(self) -> Any:
+        """The ECDF of the ranks less the uniform one. Returns the figure."""
+        from bayespe.pictures.checks import plot_ecdf
+
+        worst = self.table.index.isin(self.table["p_value"].nsmallest(9).index)
+        return plot_ecdf({name: (self.ranks[name].to_numpy(), 1.0) for name in self.table.index[worst]}, self.alpha, f"Calibration {self.verdict}")
+
+
+def calibrate(
+    model: Any, sampler: Any = None, *, simulations: int = 300, draws: int = 200, alpha: float = 0.001,
+    seed: int | None = None, executor: Any = None, progress: bool = True,
+) -> Calibration:  # fmt: skip
+    """Check a sampler on a model with no exact posterior: draw parameters and data, fit, and rank the truth.
+
+    ``sampler`` is as for ``check_sampler``; by default it is the NUTS of ``fit``, compiled once. Each simulation has
+    two chains of ``draws``, which are thinned until nearly independent.
+    """
+    check_alpha(alpha)
+    spec, seed = read(model), whole_seed(seed)
+    if not spec.observed or simulations < 1:
+        raise InputError("Calibration needs an observed variable to simulate, and at least one simulation.")
+    require_proper_prior(spec, "Calibration")
+    rng = np.random.default_rng(seed)
+    truth = draw_prior(spec, simulations, rng)
+    data = draw_data(spec, truth, rng, simulations)
+    job = Portable(model, None, None if sampler is None else as_sampler(sampler), spec)
+    tasks = ((job, {n: x[:, i : i + 1] for n, x in truth.items()}, {n: x[..., i] for n, x in data.items()}, draws, (seed, i)) for i in range(simulations))
+    results = {}
+    with progress_bar("Calibrating", simulations, progress) as update:
+        for number, result in run_tasks(_simulation, tasks, executor):
+            results[number] = result
+            update(len(results))
+    labels = [label for name in spec.parameters for label in layout_of(spec, name).labels(name)] + ["log likelihood"]
+    return _judged([results[number] for number in range(simulations)], labels, alpha)
+
+
+def _simulation(job: Portable, truth: Mapping[str, Array], data: Mapping[str, Array], draws: int, seed: tuple[int, int]) -> Array | str:
+    """The truth's rank for each quantity, spread evenly over its step; or why there is none."""
+    rng = np.random.default_rng(seed)
+    try:
+        exact = Exact(job.spec.with_data(data), _NO_QUADRATURE)
+        if job.extras is None:
+            points = sample(exact, Request(draws=draws, chains=2, seed=int(rng.integers(2**31))), persist=False).points
+            shape = (2, draws)
+        else:
+            found = job.extras(Target(exact, lambda: pm.observe(job.model, dict(data))), draws, 2, rng)
+            points, shape = {name: x.reshape(len(x), -1) for name, x in found.items()}, next(iter(found.values())).shape[1:]
+    except ModelError as error:
+        return str(error)
+    points = exact.with_leaves(points, rng)
+    both = {name: np.hstack([truth[name], points[name]]) for name in exact.spec.parameters}
+    values = np.vstack([*both.values(), exact.spec.logp(both, exact.spec.observed)])
+    own, drawn = values[:, :1], values[:, 1:]
+    scores = chains.normal_scores(drawn.reshape(-1, *shape))
+    count = int(min(np.min(chains.effective_size(np.stack([scores, np.abs(scores)]))) / 2, _MOST_RANKS))
+    if count < _FEWEST_RANKS:
+        return "the chains were too short or did not mix"
+    drawn = drawn[:, np.linspace(0, drawn.shape[1] - 1, count).astype(int)]
+    return ((drawn < own).sum(axis=1) + rng.random(len(own)) * ((drawn == own).sum(axis=1) + 1)) / (count + 1)
+
+
+def _judged(results: list[Array | str], labels: list[str], alpha: float) -> Calibration:
+    import pandas as pd
+
+    lost = [result for result in results if isinstance(result, str)]
+    # A simulation with no rank gets a uniform one: to leave it out would select on the data.
+    rng = np.random.default_rng(0)
+    u = np.array([rng.random(len(labels)) if isinstance(result, str) else result for result in results])
+    z, count = special.ndtri(u.clip(1e-12, 1 - 1e-12)), len(u)
+    squares = (z**2).sum(axis=0)
+    tests = [2 * special.ndtr(-np.abs(z.sum(axis=0)) / count**0.5), 2 * np.minimum(special.chdtr(count, squares), special.chdtrc(count, squares)), stats.kstest(u, "uniform", axis=0).pvalue]
+    p = np.minimum(np.min(tests, axis=0) * len(tests) * len(labels), 1)
+    table = pd.DataFrame({"bias": -z.mean(axis=0), "sd_ratio": 1 / z.std(axis=0).clip(1e-9), "p_value": p}, labels)
+    findings = [
+        f"The draws of {name} are off by {row.bias:+.2f} sd, and their sd is about {row.sd_ratio:.2f} times the right one."
+        for name, row in table[p < alpha].head(10).iterrows()
+    ]  # fmt: skip
+    weak = count < _FEWEST_SIMULATIONS or len(lost) > 0.1 * count
+    findings += [f"{len(lost)} simulations gave no rank: {lost[0]}"] if lost else []
+    findings += [f"At least {_FEWEST_SIMULATIONS} simulations are needed to pass."] * (count < _FEWEST_SIMULATIONS)
+    verdict = "failed" if p.min() < alpha else "inconclusive" if weak else "passed"
+    return Calibration(verdict=verdict, p_value=float(p.min()), alpha=alpha, findings=findings, table=table, ranks=pd.DataFrame(u, columns=labels))

@@ -1,0 +1,184 @@
+"""What each command does. Each returns its text, the same as JSON, and its exit status."""
+
+import argparse
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import bayespe as bpe
+from bayespe import catalogue
+from bayespe.cli import STATUS
+from bayespe.cli.output import as_json, save_figure, write_csv
+from bayespe.errors import InputError
+from bayespe.files import replacing
+
+type Result = tuple[Callable[[], str], Callable[[], Any], int]
+
+_LOSSES = {
+    "squared": "Squared", "absolute": "Absolute", "relative": "RelativeSquared", "stein": "Stein", "pinball": "Pinball",
+    "linex": "Linex", "huber": "Huber", "zero-one": "ZeroOne",
+}  # fmt: skip
+
+
+def run(options: argparse.Namespace) -> int:
+    _check_outputs(options)
+    command = {"models": _models, "fit": _estimate, "exact": _estimate, "risk": _risk, "validate": _validate, "check": _check}[options.command]
+    with redirect_stdout(sys.stderr):  # Whatever a user's file prints is not our output.
+        text, record, status = command(options)
+        output = as_json(record()) if options.json else text()
+    print(output.encode(sys.stdout.encoding or "utf-8", "replace").decode(sys.stdout.encoding or "utf-8"))
+    return status
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    """Before any work: no output may lack its folder, or take the place of an input or of another output."""
+    sources = [getattr(options, name, None) for name in ("model", "data")] + (options.draws if options.command == "validate" else [])
+    taken = [Path(path).resolve() for path in sources if path]
+    for name in ("csv", "save", "report", "plot"):
+        if path := getattr(options, name, None):
+            if (target := Path(path).resolve()) in taken or target.is_dir() or not target.parent.is_dir():
+                raise InputError(f"--{name} cannot write {path}: " + ("that would replace an input or another output." if target in taken else "it must be a file in a folder that exists."))
+            taken.append(target)
+
+
+def _models(options: argparse.Namespace) -> Result:
+    titles = catalogue.titles()
+    return lambda: "\n".join(f"{name:24}{title}" for name, title in titles.items()), lambda: titles, 0
+
+
+def _estimate(options: argparse.Namespace) -> Result:
+    from bayespe.cli.inputs import gather
+
+    inputs = gather(options)
+    if options.by:
+        return _by_group(inputs, options)
+    if options.scheduler or options.checkpoint:
+        raise InputError("--scheduler and --checkpoint go with --by.")
+    model, seed = inputs.model(), None
+    if options.command == "exact":
+        posterior = bpe.exact(model)
+    else:
+        posterior = bpe.fit(model, draws=options.draws, chains=options.chains, seed=options.seed, precision=options.precision)
+        seed = posterior.seed
+    if options.save:
+        posterior.save(options.save)
+    if options.csv:
+        write_csv(posterior.summary().rename_axis("parameter"), options.csv)
+    if options.report:
+        from bayespe.pictures.report import page
+
+        try:
+            source = inspect.getsource(inputs.build) if inputs.build.__name__ != "<lambda>" else Path(options.model).read_text("utf-8")
+        except (OSError, TypeError):
+            source = model.str_repr()
+        constants = [f"Set: {', '.join(options.set)}"] * bool(options.set)
+        with replacing(options.report) as draft:
+            draft.write_text(page(options.model + (f" on {options.data}" if options.data else ""), source, posterior, seed, inputs.notes + constants), "utf-8")
+
+    def record() -> dict[str, Any]:
+        found = posterior.diagnostics
+        return {
+            "method": posterior.method, "seed": seed, "estimates": posterior.summary().to_dict("index"), "exact": posterior.description,
+            "validation": posterior.validation and _verdict(posterior.validation),
+            "diagnostics": found and dict(zip(("r_hat", "ess"), found.worst(), strict=True)) | {"divergences": found.divergences, "problems": found.problems},
+            "missing": {inputs.columns[name]: count for name, count in inputs.missing.items()}, "notes": inputs.notes + posterior.notes,
+        }  # fmt: skip
+
+    return lambda: "\n".join([*inputs.notes, repr(posterior)]), record, 0
+
+
+def _by_group(inputs: Any, options: argparse.Namespace) -> Result:
+    from bayespe.cli.groups import fit_groups
+
+    if options.save or options.report or options.precision:
+        raise InputError("--save, --report and --precision are for one posterior. With --by, use --csv or --json.")
+    fits = fit_groups(inputs, options)
+    table = fits.summary().rename_axis([options.by, "parameter"])
+    if options.csv:
+        write_csv(table, options.csv)
+
+    def record() -> dict[str, Any]:
+        return {"seed": fits.seed, "estimates": table.reset_index().to_dict("records"), "notes": inputs.notes}
+
+    return lambda: "\n".join([*inputs.notes, repr(fits)]), record, STATUS["error"] * (len(fits.reasons) == len(fits))
+
+
+def _verdict(found: Any) -> dict[str, Any]:
+    keys = ("verdict", "p_value", "alpha", "findings", "detectable_shift", "detectable_scale")
+    return {key: getattr(found, key) for key in keys} | {"table": found.table.to_dict("index")}
+
+
+def _risk(options: argparse.Namespace) -> Result:
+    from bayespe.cli.inputs import gather, pairs
+
+    name, _, number = options.loss.lower().replace("_", "-").partition(":")
+    try:
+        loss = getattr(bpe.losses, _LOSSES[name])(*([float(number)] if number else []))
+    except (KeyError, TypeError, ValueError) as error:
+        raise error if isinstance(error, InputError) else InputError(f"'{options.loss}' is not a loss; see 'bayespe risk --help'.") from None
+    model, rules = gather(options).model(), options.rule or ["bayes", "map", "mle"]
+    if options.bayes:
+        found = bpe.bayes_risk(model, rules, loss, seed=options.seed)
+    else:
+        at = {name: _points(text) for name, text in pairs(options.at, "--at").items()} or _across_prior(model)
+        found = bpe.risk(model, rules, loss, at=at, seed=options.seed)
+    if options.plot:
+        save_figure(found.plot(), options.plot)
+    return lambda: repr(found), lambda: {"method": found.method, "risk": found.table.to_dict("list"), "dominance": found.dominance, "notes": found.notes}, 0
+
+
+def _points(text: str) -> Any:
+    import numpy as np
+
+    try:
+        if ":" not in text:
+            return [float(part) for part in text.split(",")]
+        start, stop, count = text.split(":")
+        if int(count) > 10**5:
+            raise ValueError
+        return np.linspace(float(start), float(stop), int(count))
+    except ValueError:
+        raise InputError(f"--at takes START:STOP:COUNT, with up to 100000 points, or a list of numbers; not '{text}'.") from None
+
+
+def _across_prior(model: Any) -> dict[str, Any]:
+    """The central 98% of the first variable's prior, with the others at their medians."""
+    import numpy as np
+
+    from bayespe.inference.prior import draw_prior
+    from bayespe.model.read import read
+
+    spec = read(model)
+    if any(map(spec.shape, spec.parameters)):
+        raise InputError("Risk curves on the command line are for scalar parameters. Use --bayes, or bayespe.risk in Python.")
+    try:
+        draws = draw_prior(spec, 10_000, np.random.default_rng(0))
+    except bpe.Unavailable:
+        raise InputError("The prior gives no range to cover. Give the points with --at NAME=START:STOP:COUNT.") from None
+    first, *others = draws
+    ends = [float(f"{end:.2g}") if abs(end) < 10 * np.ptp(draws[first]) else end for end in np.quantile(draws[first], [0.01, 0.99])]
+    return {first: np.linspace(*np.clip(ends, draws[first].min(), draws[first].max()), 21)} | {name: np.median(draws[name]) for name in others}
+
+
+def _validate(options: argparse.Namespace) -> Result:
+    from bayespe.cli.draw_files import read_draws
+    from bayespe.cli.inputs import gather
+    from bayespe.model.read import read
+
+    model = gather(options).model()
+    found = bpe.validate(read_draws(options.draws, read(model), options.decimal, options.ignore_extra), model, alpha=options.alpha)
+    if options.plot:
+        save_figure(found.plot(), options.plot)
+    return lambda: repr(found), lambda: _verdict(found), STATUS[found.verdict]
+
+
+def _check(options: argparse.Namespace) -> Result:
+    path, is_file, function = options.sampler.partition(".py")
+    sampler = options.sampler
+    if is_file and (sampler := catalogue.run_file(path + is_file).get(function.lstrip(":") or "sampler")) is None:
+        raise InputError(f"{path}.py defines no function '{function.lstrip(':') or 'sampler'}'. Name it as {path}.py:FUNCTION.")
+    report = bpe.check_sampler(sampler, alpha=options.alpha, seed=options.seed, models=options.only)
+    return lambda: repr(report), lambda: {"verdict": report.verdict, "models": report.table.to_dict("index")}, STATUS[report.verdict]

@@ -1,0 +1,9 @@
+"""Priors from what people have: a curve, an expert's quantiles, past results, or many similar units."""
+
+from bayespe.priors.curve import from_density
+from bayespe.priors.empirical import EmpiricalBayes, empirical_bayes
+from bayespe.priors.families import Report, report
+from bayespe.priors.mixture import from_samples
+from bayespe.priors.quantiles import from_quantiles
+
+__all__ = ["EmpiricalBayes", "Report", "empirical_bayes", "from_density", "from_quantiles", "from_samples", "report"]

@@ -1,0 +1,56 @@
+"""A prior from stated quantiles."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from scipy import optimize, special
+
+from bayespe.errors import InputError
+from bayespe.priors.families import Report, family_named, worth
+
+
+def from_quantiles(name: str, quantiles: Mapping[float, float], family: Any = None, **kwargs: Any) -> Any:
+    """Declare a variable whose prior has the stated quantiles, or comes nearest to them.
+
+    Parameters
+    ----------
+    quantiles : dict
+        At least two probabilities, each mapped to its value: ``{0.05: 1e-5, 0.95: 1e-4}``.
+    family : optional
+        A name such as "beta", or a distribution of PyMC's or PreliZ's. By default Gamma if all values are positive,
+        else Normal.
+    **kwargs
+        Go to PyMC, as ``dims`` does.
+
+    ``report(variable)`` gives the parameters and the quantiles achieved.
+    """
+    if not isinstance(quantiles, Mapping) or len(quantiles) < 2:
+        raise InputError(f"The prior of '{name}' needs at least two quantiles, as in {{0.05: 1.0, 0.95: 9.0}}.")
+    q, x = np.array(sorted(quantiles.items()), float).T
+    if not ((q > 0) & (q < 1)).all() or not (np.diff(x) > 0).all() or not np.isfinite(x).all():
+        raise InputError(f"The quantiles of '{name}' need probabilities between 0 and 1, and finite values that rise with them.")
+    chosen = family_named(family or ("gamma" if (x > 0).all() else "normal"), x)
+    # PreliZ's own searches start from fixed values and fail in small units; this one is free of units.
+    width, centre = np.polyfit(special.ndtri(q), chosen.link(x), 1)
+
+    def natural(z: np.ndarray) -> tuple[float, float]:
+        return chosen.natural(centre + width * z[0], width * np.exp(z[1]))
+
+    def misfit(z: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(chosen.link(chosen.scipy(*natural(z)).ppf(q)) - chosen.link(x), nan=1e6, posinf=1e6, neginf=-1e6) / width
+
+    with np.errstate(all="ignore"):
+        fits = [optimize.least_squares(misfit, [0, start], xtol=1e-14, ftol=1e-14, gtol=1e-14) for start in (0, -1)]
+    values = natural(min(fits, key=lambda fit: fit.cost).x)
+    law, parameters = chosen.scipy(*values), dict(zip(chosen.parameters, map(float, values), strict=True))
+    found = Report(
+        family=chosen.name, components=(parameters,), worth=worth(chosen, float(law.mean()), float(law.var())),
+        quantiles={float(p): (float(asked), float(law.ppf(p))) for p, asked in zip(q, x, strict=True)},
+    )  # fmt: skip
+    if np.abs(law.cdf(x) - q).max() > 0.02:
+        warnings.warn(f"No {chosen.name} has the quantiles stated for '{name}'. The nearest is {found}", stacklevel=2)
+    variable = chosen.pymc(name, **parameters, **kwargs)
+    variable.tag.bayespe_report = found
+    return variable
