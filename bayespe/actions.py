@@ -145,6 +145,8 @@ def _descended(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowe
     bracket = elementwise.bracket_minimum(each, np.zeros(law.size), xl0=-0.03, xr0=0.03, args=everyone, maxiter=12)
     found = elementwise.find_minimum(each, bracket.bracket, args=everyone, tolerances={"xatol": 1e-7, "xrtol": 0, "fatol": 0, "frtol": 0}, maxiter=60)
     action = allowed.clip(start + np.where(np.isfinite(found.x), found.x, 0) * width)
+    for bound in (allowed.lower, allowed.upper):
+        action = np.where(np.abs(action - bound) < 1e-5 * width, bound, action)
     # The error of the slope over the curvature, at a step that grows to match the error itself.
     error = np.zeros(law.size)
     for _ in range(2):

@@ -65,7 +65,7 @@ class Inputs:
 
     def model(self) -> Any:
         if self.table is None:
-            return self()
+            return self._checked({}, np.zeros(0, int))
         model, left_out = self.complete(self.values)
         if len(left_out):
             self.notes.append(f"{len(left_out)} row(s) with a missing value were left out, the first being row {self.table.cells.index[left_out[0]]}.")
@@ -85,18 +85,19 @@ class Inputs:
         return self._checked(values, rows[~empty]), rows[empty]
 
     def _where(self, name: str, row: int) -> str:
-        return self.table.where(self.columns[name], row) if self.table else f"{name}[{row}]"
+        return self.table.where(self.columns[name], row) if self.table and name in self.columns else f"{name}[{row}]"
 
     def _checked(self, values: Mapping[str, Array], rows: Array) -> Any:
         values = {name: x[rows] for name, x in values.items()}
         spec = read(model := self(**values))
         nodes = [node for node in walk(factor.logp for factor in spec.factors) if not node.free and node.dtype == "int64"]
         counts = [spec.evaluate(node).ravel() for node in nodes if node.kind in ("Data", "Constant", "cast")]
-        for name, x in values.items():
+        lists = {name: x for name, x in self.constants.items() if isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind == "f"}
+        for name, x in (values | lists).items():
             known = np.flatnonzero(~_empty(x))
             for row in known[x[known] != np.rint(x[known])][:1] if x.dtype.kind == "f" else ():
                 if any(np.array_equal(other, np.trunc(x[known])) for other in counts):
-                    raise InputError(f"{self._where(name, rows[row])}: {x[row]:g} is not a whole number, and the model takes it as a count.")
+                    raise InputError(f"{self._where(name, rows[row] if name in values else row)}: {x[row]:g} is not a whole number, and the model takes it as a count.")
         try:
             find_support(spec)
         except ModelError as error:

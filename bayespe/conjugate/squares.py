@@ -67,7 +67,9 @@ def _written_out(spec: Spec, linker: Linker, factor: Factor, node: Node, weight:
     if kind in ("add", "sub", "neg") and all(spec.evaluate.shape(arg) == spec.evaluate.shape(node) for arg in free):
         signs = [1 if kind == "add" or (kind == "sub" and place == 0) else -1 for place in range(len(args))]
         return [part for sign, arg in zip(signs, args, strict=True) for part in _written_out(spec, linker, factor, arg, sign * weight)]
-    if free == [args[0]] and (kind in ("Check", "Alloc") or (kind in ("Sum", "DimShuffle") and weight.size == 1)):
+    if kind == "Join" and weight.size == 1:
+        return [part for arg in free for part in _written_out(spec, linker, factor, arg, weight)]
+    if args and free == [args[0]] and (kind in ("Check", "Alloc") or (kind in ("Sum", "DimShuffle") and weight.size == 1)):
         return _written_out(spec, linker, factor, args[0], weight.reshape(1) if weight.size == 1 else weight)
     if len(args) == 2 and len(free) == 1 and (kind == "mul" or (kind == "truediv" and args[0].free)):
         return _written_out(spec, linker, factor, free[0], weight * known[0] if kind == "mul" else weight / known[0])

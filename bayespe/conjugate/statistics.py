@@ -69,6 +69,8 @@ def gather(spec: Spec, factor: Factor, kernel: Kernel, link: Link) -> list[tuple
     if len(used) > 1 and (sum(used) > 1).any():  # type: ignore[attr-defined]
         raise NotConjugate(f"'{factor.name}' depends on a sum of several elements of {names}")
     rows, found = counted(spec, factor, link), []
+    if (fixed := sum(used) == 0).any() and (rows & fixed & (kernel(link.offset) == -np.inf)).any():  # type: ignore[attr-defined]
+        raise NotConjugate(f"'{factor.name}' has an impossible observation")
     for term, nonzero in zip(link.terms, used, strict=True):
         moved = kernel.through(link.offset, term.coef, link.power)
         size = int(np.prod(spec.evaluate.shape(term.atom)))

@@ -38,7 +38,7 @@ class Matching:
         self.unit = np.where(sd > 0, sd, np.where(self.centre != 0, np.abs(self.centre), 1.0))
         self.hints = np.quantile(self.y, [0, 0.25, 0.5, 0.75, 1], axis=1).T
         best = self.density.columns({name: found.value for name, found in maximum(spec, likelihood, support).items()})
-        start = self.chart.unconstrain(np.where(np.isnan(best), self.density.start, best), self.problems)
+        start = self.chart.unconstrain(np.where(np.isnan(best) | (best > 1e-3 * self.density.ceiling) & np.isinf(self.density.upper), self.density.start, best), self.problems)
         self.bounded = np.abs(self.chart.limits[0]) < 1e3
         self.u = np.nan_to_num(start, posinf=3, neginf=-3)
         self.scale = np.where(self.bounded, 1.0, np.maximum(1e-3 * np.abs(self.u), np.minimum(self.unit, 1.0)[:, None]))
@@ -97,7 +97,7 @@ class Matching:
         self.orders, active, misfit = orders, self.problems, np.full(len(self.u), np.inf)
         for _ in range(40):
             residual, self.slopes[active] = self._linearised(active, orders)
-            misfit[active] = np.linalg.norm(residual, axis=1)
+            misfit[active] = np.fmin(np.linalg.norm(residual, axis=1), misfit[active])
             going = (misfit[active] > _SOLVED / 100) & np.isfinite(self.slopes[active]).all(axis=(1, 2))
             active, residual = active[going], residual[going]
             if not len(active):

@@ -95,11 +95,18 @@ class Nested:
         self.found = search(self.chart.surface(jacobian=True), by_mass=True)
         if len(self.found.best.problem) < density.size:
             raise no_density(density.spec, density.block)
-        tables = [_Marginal(self, j).table() for j in range(density.dim)]
+        try:
+            self._integrate(careful=False)
+        except NoExactPosterior:
+            # A single joint mode does not rule out several in a conditional, as across a banana.
+            self._integrate(careful=True)
+
+    def _integrate(self, careful: bool) -> None:
+        tables = [_Marginal(self, j, careful).table() for j in range(self.density.dim)]
         totals = np.array([table.log_total for table in tables])
-        self.log_total, self.error = np.median(totals, axis=0), np.ptp(totals, axis=0) + tolerance
-        if not (self.error <= max(ACCURACY, 10 * tolerance) + 8 * np.max([table.grain for table in tables], axis=0)).all():
-            raise NoExactPosterior(f"integrating {density.block} in different orders gives results {self.error.max():.1g} apart")
+        self.log_total, self.error = np.median(totals, axis=0), np.ptp(totals, axis=0) + self.tolerance
+        if not (self.error <= max(ACCURACY, 10 * self.tolerance) + 8 * np.max([table.grain for table in tables], axis=0)).all():
+            raise NoExactPosterior(f"integrating {self.density.block} in different orders gives results {self.error.max():.1g} apart")
         self.laws = [Density(table.line, table, self.error) for table in tables]
 
     @cached_property
@@ -112,7 +119,7 @@ class _Marginal:
     """Integrates out all coordinates but one."""
 
     @np.errstate(all="ignore")
-    def __init__(self, nested: Nested, j: int) -> None:
+    def __init__(self, nested: Nested, j: int, careful: bool) -> None:
         density = self.density = nested.density
         self.tolerance = nested.tolerance
         order = [j, *sorted((k for k in range(density.dim) if k != j), key=lambda k: not density.discrete[k])]
@@ -125,7 +132,8 @@ class _Marginal:
             summits = replace(found.summits, u=u, frame=found.summits.frame[:, order][:, :, order])
         self.found = Found(summits, found.problem, found.score)
         self.best = self.found.best
-        self.single = np.bincount(found.problem[found.score > self.best.score[found.problem] - 20]) == 1
+        self.single = (np.bincount(found.problem[found.score > self.best.score[found.problem] - 20]) == 1) & (not careful)
+        self.careful = careful
         self.sd = np.where(summits.settled[:, None], np.linalg.norm(summits.frame, axis=2), 1.0)
         self.modes = nested.modes
         # A lower triangular frame gives each coordinate's mean and spread, given those before it.
@@ -163,7 +171,7 @@ class _Marginal:
         return Line(
             curve=curve, lower=lower, upper=upper, reach=(density.floor[problem, j], density.ceiling[problem, j]),
             discrete=bool(density.discrete[j]), hints=hints, kinks=density.kinks[j][problem], costly=not last,
-            density=int(density.discrete[j] or (last and not self.single.all())),
+            density=int(density.discrete[j] or (last and not self.single.all()) or (self.careful and step > 0)),
         )  # fmt: skip
 
     @np.errstate(all="ignore")

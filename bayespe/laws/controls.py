@@ -6,10 +6,10 @@ leaves its mean and removes most of its variance.
 """
 
 from functools import cached_property
-from itertools import combinations_with_replacement
+from itertools import chain, combinations_with_replacement
 
 import numpy as np
-from scipy import linalg, special
+from scipy import special
 
 from bayespe.numbers import Array, Numbers
 from bayespe.numerics import chains
@@ -25,13 +25,13 @@ class Controls:
 
     def __init__(self, draws: Array, gradients: Array, lost: float = 0.0) -> None:
         """``lost`` is the share of the posterior that the chains may have missed; no error is claimed to be smaller."""
-        self.shape, self.lost = draws.shape[:2], lost + 1e-10
+        self.shape, self.lost = draws.shape[:2], lost + 1e-9
         self.draws, self.gradients = draws, gradients
         u, g = (x.reshape(-1, draws.shape[2]) for x in (draws, gradients))
         sd = u.std(axis=0)
         self.scaled = ((u - u.mean(axis=0)) / sd).T
         self.root = np.linalg.cholesky(self.scaled @ self.scaled.T / len(u))
-        self.z, self.g = linalg.solve_triangular(self.root, self.scaled, lower=True), self.root.T @ (g * sd).T
+        self.z, self.g = np.linalg.inv(self.root) @ self.scaled, self.root.T @ (g * sd).T
 
     @classmethod
     def if_valid(cls, draws: Array, gradients: Array, lost: float) -> "Controls | None":
@@ -47,45 +47,63 @@ class Controls:
         limit = -special.ndtri(1e-5 / len(terms))
         return controls if (np.abs(terms.mean(axis=(1, 2))) < limit * chains.standard_error(terms)).all() else None
 
-    def _terms(self) -> Array:
-        """The terms of the gradient fields of monomials, up to the degree that the draws can support."""
+    @cached_property
+    def _terms(self) -> tuple[Array, Array]:
+        """The terms of the gradient fields of monomials, up to the degree that the draws can support, and their sums
+        over each fold. Single precision will do for the terms, as any coefficients leave the mean unbiased."""
         z, g = self.z, self.g
         dim, count = z.shape
         most = min(count // _DRAWS_PER_TERM, 600, max(6 * 10**7 // count, 2 * dim))
-        i, j = np.triu_indices(dim) if dim * (dim + 3) // 2 <= most else (np.arange(dim),) * 2
-        terms = [np.ones((1, count)), g, z[i] * g[j] + z[j] * g[i] + 2 * (i == j)[:, None]]
-        if special.comb(dim + 3, 3) <= most * 0.6 and chains.tail_shape(z).max() < 0.25:
-            i, j, k = np.transpose(list(combinations_with_replacement(range(dim), 3)))
-            terms.append(sum(
-                (z[b] * g[a] + 2 * (a == b)[:, None]) * z[c] for a, b, c in ((i, j, k), (j, k, i), (k, i, j))
-            ))  # fmt: skip
-        return np.concatenate(terms)
+        pairs = list(combinations_with_replacement(range(dim), 2)) if dim * (dim + 3) // 2 <= most else [(i, i) for i in range(dim)]
+        cubic = special.comb(dim + 3, 3) <= most * 0.6 and chains.tail_shape(z).max() < 0.25
+        triples = list(combinations_with_replacement(range(dim), 3)) if cubic else []
+        second = {(i, j): z[i] * g[j] + z[j] * g[i] + 2 * (i == j) for i, j in pairs} if cubic else {}
+        rows = chain(
+            [np.ones(count)], g, second.values() or (z[i] * g[j] + z[j] * g[i] + 2 * (i == j) for i, j in pairs),
+            (second[i, j] * z[k] + z[i] * z[j] * g[k] + 2 * ((i == k) * z[j] + (j == k) * z[i]) for i, j, k in triples),
+        )  # fmt: skip
+        terms = np.empty((1 + dim + len(pairs) + len(triples), count), np.float32)
+        sums, starts = np.empty((len(terms), _FOLDS)), [part.start for part in self._parts]
+        for number, row in enumerate(rows):
+            terms[number], sums[number] = row, np.add.reduceat(row, starts)
+        sums[0] = 0  # The intercept is not subtracted.
+        return terms, sums
 
     @cached_property
-    def _folds(self) -> list[tuple[slice, Array, Array]]:
-        """For each part of the draws, its terms and the factor of the other parts' Gram matrix."""
-        terms = self._terms()
-        edges = np.linspace(0, terms.shape[1], _FOLDS + 1).astype(int)
-        parts = [slice(start, stop) for start, stop in zip(edges, edges[1:], strict=False)]
-        grams = [terms[:, part] @ terms[:, part].T for part in parts]
-        whole = sum(grams)
-        whole += 1e-12 * np.diag(np.diag(whole))
-        return [(part, terms[:, part], linalg.cho_factor(whole - gram, check_finite=False))
-                for part, gram in zip(parts, grams, strict=True)]  # fmt: skip
+    def _parts(self) -> list[slice]:
+        edges = np.linspace(0, self.z.shape[1], _FOLDS + 1).astype(int)
+        return list(map(slice, edges, edges[1:]))
+
+    @cached_property
+    def _inverses(self) -> Array:
+        """For each fold, the inverse Gram matrix of the other folds."""
+        terms = self._terms[0]
+        grams = np.array([terms[:, part] @ terms[:, part].T for part in self._parts], float)
+        whole = grams.sum(axis=0)
+        return np.linalg.inv(whole + 1e-6 * np.diag(np.diag(whole)) - grams)
 
     def _adjust(self, values: Array) -> Array:
-        """Subtract the terms, with coefficients fitted on other draws, so that the errors are not flattered."""
-        products = [terms @ values[:, part].T for part, terms, _ in self._folds]
-        whole, adjusted = sum(products), np.empty_like(values)
-        for (part, terms, factor), own in zip(self._folds, products, strict=True):
-            adjusted[:, part] = values[:, part] - linalg.cho_solve(factor, whole - own, check_finite=False)[1:].T @ terms[1:]
-        return adjusted
+        """Subtract the terms, with coefficients fitted on the other folds, so that the errors are not flattered."""
+        (terms, sums), scale = self._terms, np.abs(values).max(axis=1, keepdims=True) + 1e-300
+        scaled = (values / scale).astype(np.float32)
+        products = np.array([terms[:, part] @ scaled[:, part].T for part in self._parts], float)
+        coefficients = self._inverses @ (products.sum(axis=0) - products)
+        fitted = np.hstack([own[1:].T.astype(np.float32) @ terms[1:, part] for part, own in zip(self._parts, coefficients, strict=True)])
+        exact_mean = np.einsum("tf,fte->e", sums, coefficients) / values.shape[1]
+        return values - scale * (fitted + (exact_mean - fitted.mean(axis=1, dtype=float))[:, None])
+
+    @cached_property
+    def _weights(self) -> Array:
+        """The adjusted mean is linear in the values, with these weights."""
+        terms, sums = self._terms
+        pulls = (self._inverses @ sums.T[..., None])[..., 0]
+        return (1 - np.concatenate([(pulls.sum(axis=0) - own).astype(np.float32) @ terms[:, part] for part, own in zip(self._parts, pulls, strict=True)]).astype(float)) / terms.shape[1]
 
     def _error(self, adjusted: Array) -> Array:
         return _CAUTION * chains.standard_error(adjusted.reshape(-1, *self.shape))
 
     def adjusted_mean(self, values: Array) -> Array:
-        return self._adjust(values.reshape(len(values), -1)).mean(axis=1)
+        return (flat := values.reshape(len(values), -1)).mean(axis=1) + (flat - flat.mean(axis=1, keepdims=True)) @ self._weights
 
     def average(self, values: Array) -> tuple[Array, Array]:
         flat = values.reshape(len(values), -1)
@@ -102,18 +120,21 @@ class Controls:
         direction, aligned = self._directions(flat)
         u, pull = direction @ self.z, direction @ self.g
         threshold = start
-        for _ in range(3):
+        for attempt in range(3):
             below = flat <= threshold[:, None]
-            cut = np.where(aligned, _crossing(flat, u, below, threshold), _edge(u, below))[:, None]
+            cut = _crossing(flat, u, below, threshold)[:, None]
+            cut[~aligned, 0] = _edge(u[~aligned], below[~aligned])
             under, share = u <= cut, special.ndtr(cut)
             field = np.sqrt(np.pi / 2) * special.erfcx(np.where(under, -u, u) / np.sqrt(2)) * np.where(under, 1 - share, share)
             term = under - share + field * (u + pull)
-            indicator, term = np.split(self._adjust(np.concatenate([below - q, term])), 2)
-            centred = term - term.mean(axis=1, keepdims=True)
-            rest = indicator - term * ((centred * indicator).sum(axis=1) / (centred**2).sum(axis=1))[:, None]
-            move = -rest.mean(axis=1) * slope
+            if attempt == 0:
+                indicator, own = np.split(self._adjust(np.concatenate([below - q, term])), 2)
+                own -= own.mean(axis=1, keepdims=True)
+                multiple = ((own * indicator).sum(axis=1) / (own**2).sum(axis=1))[:, None]
+                error = self._error(indicator - multiple * own) + 0.05 / flat.shape[1] + self.lost / 2
+            move = -self.adjusted_mean(below - q - multiple * term) * slope
             threshold = threshold + move
-        return Numbers.of(threshold, np.hypot(self._error(rest) + 0.05 / flat.shape[1] + self.lost / 2, 0.2 * move / slope) * slope)
+        return Numbers.of(threshold, np.hypot(error * slope, 0.2 * move))
 
     def _directions(self, flat: Array) -> tuple[Array, Array]:
         """The unit vector along which each quantity grows: exactly one coordinate's, if it follows that alone."""

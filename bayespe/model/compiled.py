@@ -4,6 +4,7 @@ It is compiled for a structure. Data, constants and the sampler's frame reach it
 """
 
 import ctypes
+import threading
 import warnings
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -57,7 +58,7 @@ def density(length, z, slope, value, address):
                     slope[first + j] += frame[i * dim + j] * g[i]
             else:
                 slope[first + i] = frame[i] * g[i]
-        if not abs(check) < np.inf:
+        if k != dim or not abs(check) < np.inf:
             code = 2
     return code
 
@@ -66,10 +67,11 @@ def expand(dim, count, z, out, address):
     return 0
 """
 _GATHER = """\
-        for entry in results[{}].flat:
+        for entry in {}:
             g[k] = entry
             k += 1"""
 _HEADER = 4
+_COMPILING = threading.Lock()
 
 
 class _Graph(ModuleType):
@@ -100,7 +102,9 @@ def _source(structure: Structure) -> str:
         base = "base + " if number < structure.free else ""
         arguments.append(f"carray(pointer({base}table[{place}]), ({shape}), np.{dtype.replace('bool', 'bool_')})")
         place += 1 + ndim
-    gather = "\n".join(_GATHER.format(1 + number) for number in range(structure.free))
+    # Numba's .flat skips the element of some arrays that have no axes.
+    slopes = [f"results[{1 + i}].flat" if inputs[i][1] else f"(results[{1 + i}].item(),)" for i in range(structure.free)]
+    gather = "\n".join(map(_GATHER.format, slopes))
     tuples = " + ".join(f"({', '.join(part)},)" for part in batched(arguments, 20))  # Numba fails on longer ones.
     return _SOURCE.format(size=place, arguments=tuples, gather=gather)
 
@@ -138,7 +142,8 @@ class Compiled:
     def __init__(self, space: Unconstrained) -> None:
         self.space, self.dim = space, space.dim
         structure, self._values = separate(list(space.leaves.values()), [space.logps, space.jacobians], space.evaluate)
-        self.density, self.expand = _compile(structure)
+        with _COMPILING:
+            self.density, self.expand = _compile(structure)
         #: Roughly the array elements that one evaluation touches.
         self.cost = self.dim + sum(value.size for value in self._values)
         self._call = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_uint64, *[ctypes.c_void_p] * 4)(self.density.address)

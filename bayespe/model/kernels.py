@@ -209,6 +209,7 @@ _KERNELS: dict[str, Kernel] = {
     "Reshape": lambda node, x, shape: x.reshape(*_single(shape), x.shape[-1]),
     "MakeVector": lambda node, *args: np.stack(_widen(args)) if args else np.zeros((0, 1), node.dtype),
     "Join": lambda node, *args: np.concatenate(_widen(args), axis=node.op.axis),
+    "Split": lambda node, x, sizes: np.split(x, np.cumsum(_single(sizes))[:-1], axis=node.op.axis)[node.payload],
     "Subtensor": _take,
     "AdvancedSubtensor": _take,
     "IncSubtensor": _put,

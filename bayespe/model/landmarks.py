@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayespe.model.evaluate import Evaluator
-from bayespe.model.graph import CORNERS, Node, is_number, uncovered, varying
+from bayespe.model.graph import CORNERS, Node, is_number, uncovered, varying, walk
 from bayespe.model.links import Link, Linker
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
@@ -39,7 +39,7 @@ def find_landmarks(spec: Spec, names: Collection[str], factors: Sequence[Factor]
             name = link.terms[0].atom.payload
             found[name].append(_roots(link, spec.size(name), spec.batch, most))
 
-    for node in varying(factor.logp for factor in factors):
+    for node in _shaping(factors):
         args = node.args
         if node.kind in ("add", "sub") and len(node.free) == 1 and _is_simple(node):
             record(spots, linker.affine(node), _MOST_SPOTS)
@@ -87,21 +87,33 @@ def _merged(tables: list[Array], rows: int) -> Array:
 
 
 def switches(factors: Sequence[Factor]) -> list[Node]:
-    """The nodes whose change marks a possible jump in the density."""
+    """The nodes whose change marks a possible jump in the density: where whole numbers enter real arithmetic."""
     nodes = varying(factor.logp for factor in factors)
-    return [node for node in nodes if node.kind in _JUMPS or (node.dtype != "float64" and node.kind in {*_JOINS, "cast"})]
+    entering = [arg for node in nodes if node.dtype == "float64" and node.elementwise for arg in node.args if arg.free and arg.dtype != "float64"]
+    return list(dict.fromkeys([*entering, *(node for node in nodes if node.kind in _JUMPS)]))
+
+
+def _is_guard(node: Node) -> bool:
+    """Whether the node is PyMC's test for zero to a power, which holds at single points only."""
+    return node.kind == "and" and any(uncovered(arg).kind == "eq" and is_number(uncovered(arg).args[1], -np.inf) for arg in node.args)
+
+
+def _shaping(factors: Sequence[Factor]) -> list[Node]:
+    """The nodes that shape the density."""
+    return [node for node in walk((factor.logp for factor in factors), lambda node: node.free and not _is_guard(node)) if node.free]
 
 
 def has_corners(spec: Spec, factors: Sequence[Factor], positive: Collection[str]) -> bool:
     """Whether the density may fail to be smooth anywhere but at its walls."""
-    for node in varying(factor.logp for factor in factors):
+    for node in _shaping(factors):
         if node.kind in ("abs", "sign"):
             if not nonnegative(node.args[0], spec.evaluate, positive):
                 return True
         elif node.kind in {"maximum", "minimum", "clip", "SearchsortedOp", *_JUMPS}:
             return True
-        elif node.kind == "switch" and uncovered(node.args[0]).kind in _JOINS and node.args[0].free:
-            if not any(is_number(arg, -np.inf) for arg in node.args[1:]):
+        elif node.kind == "switch" and not any(is_number(arg, -np.inf) for arg in node.args[1:]):
+            tests = walk(node.args[:1], lambda part: part.dtype == "bool" and not _is_guard(part))
+            if any(test.free and test.kind in _JOINS for test in tests):
                 return True
     return False
 

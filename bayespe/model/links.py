@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from bayespe.model.graph import Node
+from bayespe.model.graph import Node, substitute
 from bayespe.model.kernels import kernel, reduced_axes
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
@@ -14,7 +14,7 @@ from bayespe.numbers import Array
 MAX_TERMS = 5000
 #: Operations that only move the elements of their first arguments, and how many those are (None: all).
 MOVES = {
-    "DimShuffle": 1, "Subtensor": 1, "AdvancedSubtensor": 1, "Reshape": 1, "Alloc": 1, "ExtractDiag": 1,
+    "DimShuffle": 1, "Subtensor": 1, "AdvancedSubtensor": 1, "Reshape": 1, "Alloc": 1, "ExtractDiag": 1, "Split": 1,
     "MakeVector": None, "Join": None, "IncSubtensor": 2, "AdvancedIncSubtensor": 2,
 }  # fmt: skip
 _POWERS = {"sqrt": 0.5, "sqr": 2.0, "reciprocal": -1.0}
@@ -114,8 +114,25 @@ class Linker:
             self._links[node] = found or self.atom(node)
         return self._links[node]
 
+    def _before_indexing(self, node: Node) -> tuple[Node, Array] | None:
+        """A node such as f(a[group], b) as f(a, b) and the index, so that its atom does not grow with the rows."""
+        if node.ndim != 1 or not node.free:
+            return None
+        if node.kind == "AdvancedSubtensor" and node.args[0].ndim == 1 and node.args[1].dtype == "int64" and not node.args[1].free:
+            return node.args[0], self.evaluate(node.args[1])
+        rows = [arg for arg in node.args if node.elementwise and self.evaluate.shape(arg) != (1,)]
+        parts = [self._before_indexing(arg) for arg in rows]
+        if not parts or None in parts:
+            return None
+        (first, index), *others = found = [part for part in parts if part]
+        if index.shape[-1] > 1 or any(not np.array_equal(index, i) or self.evaluate.shape(x) != self.evaluate.shape(first) for x, i in others):
+            return None
+        return substitute([node], {arg: x for arg, (x, _) in zip(rows, found, strict=True)})[0], index
+
     def atom(self, node: Node) -> Link:
         shape = self.evaluate.shape(node)
+        if node.elementwise and (found := self._before_indexing(node)) and self.evaluate.shape(found[0]) < shape:
+            return self.atom(found[0]).moved(lambda x: x[found[1][:, 0]])
         one = np.ones((1,) * (len(shape) + 1))
         return Link(shape, 0 * one, (Term(node, np.arange(np.prod(shape, dtype=int)).reshape(*shape, 1), one),))
 

@@ -175,13 +175,20 @@ class _Reader:
         )  # fmt: skip
 
     def _centre(self, rv: Any) -> Node:
+        """PyMC's support point, or zeros if there is none. It may use the variable itself, for its shape."""
+
+        def zeros() -> Node:
+            return self.copy(pt.zeros(pm.pytensorf.get_symbolic_rv_shapes([rv])[0], rv.dtype))
+
         try:
             centre = self.copy(support_point(rv))
-            if all(node.kind != "Random" for node in walk([centre])):
-                return centre
         except NotImplementedError:
-            pass
-        return self.copy(pt.zeros(pm.pytensorf.resolve_shapes(tuple(rv.shape)), rv.dtype))
+            return zeros()
+        nodes = walk([centre])
+        if any(node.kind == "Random" for node in nodes):
+            return zeros()
+        own = self.copy.nodes.get(rv)
+        return substitute([centre], {own: zeros()})[0] if own in nodes else centre
 
     def _support(self, rv: Any, tensor: Any) -> dict[str, Any]:
         """What the variable's transform says of its support, which it may cut without a trace in the density."""

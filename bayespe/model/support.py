@@ -72,6 +72,8 @@ def _check_values(spec: Spec, factor: Factor) -> None:
         return
     if factor.value.kind == "cast" and factor.value.dtype == "int64":
         require_whole(factor.name, spec.evaluate(factor.value.args[0]))
+    if factor.distribution.family in ("Binomial", "Multinomial") and not (trials := factor.distribution.args["n"]).free:
+        require_whole(min(trials.data, default=f"n of {factor.name}"), spec.evaluate(trials))
     values = spec.evaluate(factor.value)
     if not (finite := np.isfinite(values)).all():
         index, subscript = position(~finite)

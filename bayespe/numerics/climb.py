@@ -51,7 +51,7 @@ def _derivatives(f: Height, slope: Slope | None, u: Array, value: Array, steps: 
     return (values[:, 0, :dim] - values[:, 1, :dim]) / 2, hessian
 
 
-def _newton(gradient: Array, hessian: Array, idle: Array) -> tuple[Array, Array, Array]:
+def _newton(gradient: Array, hessian: Array, idle: Array, damped: Array) -> tuple[Array, Array, Array]:
     """A step that leaves saddles, the change of frame that makes the curvature one, and whether that is small."""
     dim = gradient.shape[1]
     diagonal = hessian.diagonal(axis1=1, axis2=2)
@@ -67,7 +67,9 @@ def _newton(gradient: Array, hessian: Array, idle: Array) -> tuple[Array, Array,
     pull = (np.where(blocked, 0, gradient * scale)[:, None] @ axes)[:, 0] * stretch
     pull = np.where(curvature < 0, np.where(pull < 0, -1, 1) * np.maximum(np.abs(pull), 0.5), pull)
     step = scale * (axes @ (pull * stretch)[..., None])[..., 0]
-    change = np.maximum(scale, 1e-3)[..., None] * (axes * stretch[:, None]) @ axes.mT
+    # Across a corner the measured curvature depends on the step, and a full change would overshoot back and forth.
+    power = np.where(damped, 0.5, 1.0)[:, None]
+    change = (np.maximum(scale, 1e-3) ** power)[..., None] * (axes * (stretch**power)[:, None]) @ axes.mT * ~idle[:, None]
     fits = (np.abs(np.log(size)) < 1).all(axis=1) & (curvature > 0.3).all(axis=1)
     return step, change, fits
 
@@ -94,7 +96,7 @@ def climb(
         here, axes, height = u[active], frame[active], value[active]
         h = np.maximum(spacing, np.sqrt(1e-12 * np.abs(height)))[:, None]
         gradient, hessian = _derivatives(f, slope, here, height, axes.mT * h[..., None], active)
-        step, change, fits = _newton(gradient / h, hessian / h[..., None] ** 2, ~axes.any(axis=1))
+        step, change, fits = _newton(gradient / h, hessian / h[..., None] ** 2, ~axes.any(axis=1), stalls[active] >= 3)
         trials = here[:, None] + _STEPS[:, None] * (axes @ step[..., None]).mT
         trials = np.clip(trials, floor[active, None], ceiling[active, None])
         values = f(trials.reshape(-1, u.shape[1]), np.repeat(active, len(_STEPS))).reshape(len(active), -1)
@@ -105,5 +107,5 @@ def climb(
         frame[active] = np.clip(axes @ change, -1e120, 1e120)
         stalled = gain <= tolerance + 1e-15 * np.abs(height)
         stalls[active], settled[active] = np.where(stalled, stalls[active] + 1, 0), fits
-        active = active[~(stalled & fits) & (stalls[active] < 8)]
+        active = active[~(stalled & fits) & (stalls[active] < 10)]
     return Summits(u, value, frame, settled)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayespe.numbers import EPSILON, Array, Numbers, Status
-from bayespe.numerics.line import Line, along, best_first, group_max, log_jacobian, ranks, spans
+from bayespe.numerics.line import Line, along, best_first, group_max, log_jacobian, padded, ranks, spans
 
 _QUARTERS = np.array([0.25, 0.5, 0.75])
 #: A peak this far below the highest, in log mass, does not matter.
@@ -76,17 +76,35 @@ def zoom(line: Line, found: Brackets, tolerance: float) -> Brackets:
     return Brackets(found.group, x, value)
 
 
+def every_peak(line: Line, tolerance: float) -> Brackets:
+    """Scan and zoom. Where there are several peaks there may be more between and beside them, so look closer."""
+    found = zoom(line, scan(line, 8 * max(line.density, 1) + line.hints.shape[1]), tolerance)
+    count, points = 1, 128 * min(line.density, 16)
+    for _ in range(0 if line.costly or not line.density else 5):
+        high = found[found.value[:, 1] > group_max(found.value[:, 1], found.group, len(line))[found.group] - NEGLIGIBLE]
+        counts = np.bincount(high.group, minlength=len(line))
+        if counts.max(initial=0) <= max(count, 2 if line.density == 1 else 1):
+            break
+        right, left = (side * group_max(side * high.x[:, 1], high.group, len(line))[:, None] for side in (1, -1))
+        closer = np.where(counts[:, None] > 1, left + (right - left) * np.linspace(-0.5, 1.5, points), np.nan)
+        hints = np.hstack([closer, padded(high.x[:, 1], high.group, len(line)), np.broadcast_to(line.hints, (len(line), line.hints.shape[1]))])
+        found, count, points = zoom(line, scan(replace(line, hints=hints), points), tolerance), counts.max(), 2 * points
+    return found
+
+
 def widths(line: Line, found: Brackets) -> Array:
     """On each side of each peak, about the sd of a Normal that falls as fast."""
     centre, group, side = found.x[:, 1:2], found.group[:, None], np.array([-1.0, 1.0])
     room = np.abs(np.stack(line.ends, axis=1)[found.group] - centre)
     distance, drop = np.abs(found.x[:, ::2] - centre), np.nan_to_num(found.drops, posinf=1e9)
     smallest = 1.0 if line.discrete else np.maximum(4 * EPSILON * np.abs(centre), 1e-200)
-    for attempt in range(24):
-        poor = ((drop < 0.1) & (distance < room)) | ((drop > 12) & (distance > smallest) & (attempt < 12))
+    shrunk = np.zeros(distance.shape, int)  # At a step no distance gives a moderate drop.
+    for attempt in range(40):
+        steep = (drop > 12) & (distance > smallest) & (shrunk < 12)
+        poor, shrunk = steep | ((drop < 0.1) & (distance < room) & (shrunk < 12)), shrunk + steep
         if not poor.any():
             break
-        factor = np.clip(np.sqrt(2 / np.maximum(drop, 1e-12)), 0.1, 30.0 * (attempt + 1))
+        factor = np.clip(np.sqrt(2 / np.maximum(drop, 1e-12)), 0.1, np.where((shrunk > 0) | (attempt < 2), 30.0, np.inf))
         distance = np.where(poor, np.minimum(np.maximum(distance * factor, smallest), room), distance)
         values = line(np.where(poor, line.clip(centre + side * distance, group), np.nan), group)
         drop = np.where(poor, np.nan_to_num(found.value[:, 1:2] - values, posinf=1e9), drop)
@@ -98,7 +116,7 @@ def heavy_peaks(line: Line) -> tuple[Brackets, Array]:
     if not line.discrete:
         curve, lower, upper = line.curve, line.lower, line.upper
         line = replace(line, curve=lambda x, g: _finite(curve(x, g)) + log_jacobian(x, lower[g], upper[g]))
-    found = zoom(line, scan(line, 8 * max(line.density, 1) + line.hints.shape[1]), 2.0)
+    found = every_peak(line, 2.0)
     width = widths(line, found)
     stretch = 0 if line.discrete else log_jacobian(found.x[:, 1], line.lower[found.group], line.upper[found.group])
     mass = found.value[:, 1] + np.log(width.sum(axis=1)) - stretch
@@ -115,7 +133,7 @@ def _finite(values: Array) -> Array:
 def maximise(line: Line) -> Numbers:
     """The global maximiser of each curve, or NaN with the reason."""
     size = len(line)
-    found = zoom(line, scan(line, 8 * max(line.density, 1) + line.hints.shape[1]), 0.0 if line.discrete else 1e-8)
+    found = every_peak(line, 0.0 if line.discrete else 1e-8)
     group, x, value = found.group, found.x[:, 1].copy(), found.value[:, 1].copy()
     code = np.where(np.isinf(found.value[:, ::2]).any(axis=1), Status.BOUNDARY.code, Status.INTERIOR.code)
     width = widths(line, found)
@@ -125,7 +143,8 @@ def maximise(line: Line) -> Numbers:
     else:
         x, error = _vertex(line, found)
         beside = x[:, None] + 0.05 * width * [-1, 1]
-        beside[(line.clip(beside, group[:, None]) != beside) | (width < 1e-6 * width.max(axis=1, keepdims=True))] = np.nan
+        narrow = width < np.maximum(1e-6 * width.max(axis=1, keepdims=True), 1e4 * EPSILON * np.abs(x[:, None]))
+        beside[(line.clip(beside, group[:, None]) != beside) | narrow] = np.nan
     flat = (np.abs(line(beside, group[:, None]) - value[:, None]) <= noise(value)[:, None] / 100).any(axis=1)
     code[flat] = Status.NOT_UNIQUE.code
     for bound, end, inward in zip((line.lower, line.upper), line.ends, (1, -1), strict=True):

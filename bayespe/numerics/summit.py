@@ -5,7 +5,7 @@ from scipy import optimize
 
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.climb import Summits
-from bayespe.numerics.line import best_first, group_max
+from bayespe.numerics.line import best_first, group_max, ranks
 from bayespe.numerics.peaks import noise
 from bayespe.numerics.search import Surface, search
 
@@ -41,6 +41,11 @@ def highest(surface: Surface, hints: tuple[Array, Array] | None = None) -> Numbe
     apart = (np.abs(x - x[top]) > 10 * _SAME * sd + 1e-12 * np.abs(x)).any(axis=1)
     tied = top[apart & (value >= value[top] - 100 * noise(value)) & (code <= Status.BOUNDARY.code)]
     code[tied] = np.maximum(code[tied], Status.NOT_UNIQUE.code)
+    # Along a level ridge the frame grows until rounding passes for curvature.
+    frames = found.best.summits.frame + np.diag(surface.discrete * 1.0)
+    level = found.best.summits.settled & (np.linalg.cond(np.nan_to_num(frames / np.abs(frames).max(axis=2, keepdims=True))) > 1e11)
+    ridged = best[found.best.problem[level]]
+    code[ridged[code[ridged] != Status.UNBOUNDED.code]] = Status.NOT_UNIQUE.code
     blank = np.zeros((1, x.shape[1]))
     x, sd, code = np.vstack([x, blank])[best], np.vstack([sd, blank])[best], np.append(code, Status.NOT_CONVERGED.code)[best, None]
     return Numbers.of(np.where(code > Status.BOUNDARY.code, np.nan, x), 0.1 * _SAME * sd, code)
@@ -85,14 +90,14 @@ def _polish(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[A
     """Newton steps in the smooth coordinates, with the others held at their corner or bound while that is best."""
     sd, dim = np.linalg.norm(frame, axis=2), u.shape[1]
     edges, held = _edges(surface, u, problem), np.zeros(u.shape, bool)
-    banned = held.copy()
+    banned, released = held.copy(), held.copy()
     for _ in range(30):
         value = surface.height(u, problem)
         corner = np.stack([_nearest(table[problem], u[:, j]) for j, table in enumerate(surface.kinks)], axis=1)
         newly = np.zeros(u.shape, bool)
         for place, slack in (*((edge, 1e-6) for edge in edges), (np.where(np.abs(corner - u) < sd, corner, np.nan), 0.05)):
             if not np.isnan(place).all():
-                snap = ~held & ~newly & ~banned & ~np.isnan(place) & (_each_moved(surface, u, problem, place) >= value[:, None] - slack)
+                snap = ~held & ~newly & ~banned & ~np.isnan(place) & (_each_moved(surface, u, problem, place) >= value[:, None] - slack * ~released)
                 u, newly = np.where(snap, place, u), newly | snap
         if _ and not newly.any() and not banned.any():
             break
@@ -106,13 +111,16 @@ def _polish(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[A
             place = np.where(at_edge, step - 0.0, u + step * 1e-6 * sd)
             banned |= (better := held & ~banned & (_each_moved(surface, u, problem, place) > (value + noise(value) / 10)[:, None]))
             u = np.where(better, place + np.where(at_edge, 0, 1e-2 * np.sign(step) * sd), u)
-        held &= ~banned
+        held, released = held & ~banned, released | banned
     value, code = summits.value, np.where(at_edge.any(axis=1), Status.BOUNDARY.code, Status.INTERIOR.code)
     inward = np.where(u == edges[0], u + 3, u - 3)
     pole = (at_edge & (value[:, None] - _each_moved(surface, u, problem, inward) > 1e-2)).any(axis=1) | (value == np.inf)
-    for i in np.flatnonzero(~summits.settled & ~pole):
+    order = best_first(value, problem)
+    leading = order[ranks(problem[order], len(surface.start)) < 3]
+    code[~summits.settled] = Status.NOT_CONVERGED.code
+    for i in leading[~(summits.settled | pole)[leading]]:
         u[i], value[i], rough = _rough(surface, u[i], problem[i : i + 1], frame[i] * ~held[i, :, None] if at_edge[i].any() else frame[i])
-        code[i] = max(code[i], rough.code)
+        code[i] = max(rough, Status.BOUNDARY if at_edge[i].any() else Status.INTERIOR, key=lambda status: status.code).code
     code[pole], value[pole] = Status.UNBOUNDED.code, np.inf
     return np.where(at_edge, np.where(u == edges[0], -1e3, 1e3), u), value, code
 

@@ -108,11 +108,14 @@ class Table(ABC):
         typical += np.log(self.width) - self.log_total
         if weight is not None:
             typical += np.fmax.reduce(weight(self.line.clip(self.centre[:, None] + self.width[:, None] * [-0.9, 1.1], np.arange(self.size)[:, None]), np.arange(self.size)[:, None])[0], axis=1)
-        diverges = (logs > np.minimum(typical, 0 if weight else np.inf)[:, None] - 300) & (logs > -np.inf) & ~(rate > 1e-3)
+        rises = (logs > np.minimum(typical, 0 if weight else np.inf)[:, None] - 300) & (logs > -np.inf) & ~(rate > 1e-3)
+        # A rise that is bending over may yet fall: that is a limit of floating point, and not a divergence.
+        diverges = rises & ~(rate > other_rate + 0.05 + 0.1 * np.abs(rate))
         sums = self._sums(weight, breaks, ~diverges.any(axis=1))
         ends = np.where(rate > 1e-3, np.exp(logs - sums.shift[:, None]), 0.0)
         rest = np.nan_to_num(ends / rate)
         doubt = np.nan_to_num(np.abs(rest - ends / np.maximum(other_rate, 1e-3)))
+        doubt += np.where(rises & ~diverges, 10 * np.exp(logs - sums.shift[:, None]), 0)
         if weight is None:
             self._rest = rest / (sums.size + rest.sum(axis=1))[:, None]
         value = sums.value + (rest * sign).sum(axis=1)

@@ -15,7 +15,7 @@ from pymc.distributions.shape_utils import rv_size_is_none
 from bayespe.errors import InputError
 from bayespe.laws.density import Density
 from bayespe.numbers import Array, on_arrays
-from bayespe.numerics.line import Line, from_real, inside, to_real
+from bayespe.numerics.line import FAR, Line, from_real, inside, to_real
 from bayespe.numerics.table import tabulate
 
 type LogDensity = Callable[[Array], Array]
@@ -160,7 +160,7 @@ def _trend(curve: LogDensity, last: float, anchor: float, toward_anchor: bool) -
 def _pieces(curve: LogDensity, low: float, high: float, law: Density) -> tuple[Array, Array]:
     """Edges on the real line, and between each two the coefficients of a polynomial on (-1, 1); NaN for zero density."""
     lower, upper = np.array(low), np.array(high)
-    floor, ceiling = to_real(np.clip(inside(lower, upper), -1e60, 1e60), lower, upper)
+    floor, ceiling = to_real(np.array(inside(lower, upper)), lower, upper)
     known = to_real(np.concatenate([law.table.panels.x[:, [0, -1]].ravel(), law.table.edges[0]]), lower, upper)
     edges = np.unique(np.round(np.clip(np.append(known[np.isfinite(known)], [floor, ceiling]), floor, ceiling), 14))
     edges = edges[np.append(True, np.diff(edges) > 1e-9 * np.abs(edges[1:]))]
@@ -173,9 +173,12 @@ def _pieces(curve: LogDensity, low: float, high: float, law: Density) -> tuple[A
         alive = values > -np.inf
         coef = values[:, : len(_NODES)] @ np.linalg.pinv(design).T
         # Far out, and next to a bound, the function's own rounding is all that can be matched.
-        grain = 1e-15 * np.abs(x[:, 0] / np.fmin(x[:, 0] - low, high - x[:, 0])) * (1 + np.abs(values[:, 0]))
-        good = np.abs(coef @ checks.T - values).max(axis=1) <= _TOLERANCE * (1 + np.abs(values[:, 0]) ** 1.5 / 10).clip(max=1e3 * np.abs(values[:, 0]) + 1) + 30 * grain
-        tiny = (half < 1e-11 * np.maximum(np.abs(middle), law.table.width[0] * np.isinf([low, high]).all())) | (half < 1e-13 * ~np.isinf([low, high]).all()) | (sum(map(len, done)) + 2 * len(start) > _MOST_PIECES) | (depth == 399)
+        size = 1 + np.abs(values).min(axis=1)
+        grain = 3e-14 * np.abs(x[:, 0] / np.fmin(x[:, 0] - low, high - x[:, 0]))
+        allowed = size * (_TOLERANCE * np.minimum(np.sqrt(size), 1e3) + grain)
+        good = (np.abs(coef @ checks.T - values).max(axis=1) <= allowed) & (np.abs(values).max(axis=1) < 1e4 * size)
+        unit = law.table.width[0] if np.isinf([low, high]).all() else 0.01
+        tiny = (half < 1e-11 * np.maximum(np.abs(middle), unit)) | (sum(map(len, done)) + 2 * len(start) > _MOST_PIECES) | (depth == 399)
         coef[~good] = 0
         coef[~good, -1] = np.where(alive.any(axis=1), values.max(axis=1), np.nan)[~good]
         finished = good | tiny | ~alive.any(axis=1)
@@ -207,6 +210,6 @@ def _as_graph(curve: LogDensity, low: float, high: float, law: Density) -> Calla
             result = result * t + pt.as_tensor(column.copy())[index]
         for step in steps:  # This adds nothing, but shows quadrature and the control variates where the density jumps.
             result += pt.switch(value > step, 0.0, 0.0 * t)
-        return pt.switch((value >= low) & (value <= high), result, -np.inf)
+        return pt.switch((value >= low) & (value <= high) & (abs(value) < 2 * FAR), result, -np.inf)
 
     return logp

@@ -1,0 +1,103 @@
+"""Saved posteriors, and pictures."""
+
+import pickle
+from pathlib import Path
+
+import arviz as az
+import h5py
+import matplotlib.pyplot as plt
+import numpy as np
+import pymc as pm
+import pytest
+import xarray as xr
+from oracles import ERRORS, build
+from scipy import stats
+
+import bayespe as bpe
+from bayespe import catalogue
+
+FILES = Path(__file__).parent / "files"
+
+POSTERIORS = {
+    "closed": lambda: bpe.exact(catalogue.builder("segments")()),
+    "quadrature": lambda: bpe.exact(catalogue.builder("bioassay")()),
+    "validated": lambda: bpe.fit(catalogue.builder("censored_lifetimes")(), seed=1),
+    "sampled": lambda: bpe.fit(catalogue.builder("pumps")(), seed=1),
+    "failed validation": lambda: bpe.fit(build(lambda: pm.NormalMixture("x", [0.3, 0.7], mu=[-30, 30], sigma=1)), seed=1),
+    "predictive": lambda: bpe.exact(catalogue.builder("gamma_poisson")()).predictive(),
+    "odd names": lambda: bpe.exact(build(lambda: pm.Normal("größe $\\x$", dims="<b>"), coords={"<b>": ["=1+1", "é"]})),
+}
+
+
+@pytest.mark.parametrize("name", POSTERIORS)
+def test_round_trip(name, tmp_path):
+    post = POSTERIORS[name]()
+    post.save(path := tmp_path / "post.nc")
+    loaded = bpe.load(path)
+    loaded.save(path)
+    for other in (loaded, bpe.load(path), pickle.loads(pickle.dumps(post))):
+        assert other.summary().equals(post.summary()) and str(other) == str(post)
+        xr.testing.assert_identical(other.mean(), post.mean())
+    assert az.from_netcdf(path)["posterior"].equals(post.idata["posterior"])
+    for loss in (bpe.losses.Pinball(0.8), bpe.losses.Huber(0.1)):
+        new, old = loaded.estimate(loss), post.estimate(loss)
+        assert (abs(new.value - old.value) <= ERRORS * (new.error + old.error) + 1e-6 * post.sd()).to_dataarray().all()
+    for figure in (post.plot(), loaded.plot(), post.plot_loss(bpe.losses.Absolute())):
+        figure.canvas.draw()
+        assert figure.axes[0].lines
+    plt.close("all")
+
+
+def test_functions_of_a_loaded_posterior_never_use_draws_that_failed(tmp_path):
+    POSTERIORS["failed validation"]().save(tmp_path / "post.nc")
+    found = bpe.load(tmp_path / "post.nc").estimate(bpe.losses.Squared(), {"positive": lambda x: x > 0})
+    assert abs(found.value["positive"] - 0.7) < ERRORS * found.error["positive"] < 0.05
+
+
+def test_version_1_still_opens():
+    """The catalogue's censored_lifetimes, fitted with two chains of 700 draws."""
+    post, truth = bpe.load(FILES / "version_1.nc"), stats.gamma(5, scale=1 / 7290)
+    row = post.summary().loc["rate"]
+    assert post.method == "nuts" and post.validation.verdict == "passed" and post.evidence().method == "closed_form"
+    assert row["map"] == pytest.approx(4 / 7290) and abs(row["median"] - truth.median()) < ERRORS * row["median_error"]
+    assert post.estimate(bpe.losses.Stein(), "rate").value["rate"] == pytest.approx(4 / 7290, rel=1e-4)
+    for call in (post.predictive, post.conflict, post.sensitivity, lambda: post.update({"time": [1.0]})):
+        with pytest.raises(bpe.Unavailable, match="needs the model"):
+            call()
+
+
+def test_damaged_and_newer_files(tmp_path):
+    whole, path = (FILES / "version_1.nc").read_bytes(), tmp_path / "post.nc"
+    values = bpe.load(FILES / "version_1.nc").idata["posterior"]["rate"].values
+    for content in (b"", b"not netCDF", whole[: len(whole) // 2], whole.replace(values[0, 3].tobytes(), np.float64(9).tobytes())):
+        path.write_bytes(content)
+        with pytest.raises(bpe.InputError, match="damaged"):
+            bpe.load(path)
+    path.write_bytes(whole)
+    with h5py.File(path, "r+") as file:
+        file["bayespe"].attrs["format_version"] = 99
+    with pytest.raises(bpe.InputError, match="Upgrade"):
+        bpe.load(path)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    def half(tree, path, **options):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    (path := tmp_path / "post.nc").write_bytes(b"old")
+    monkeypatch.setattr(xr.DataTree, "to_netcdf", half)
+    with pytest.raises(bpe.InputError, match="No space"):
+        POSTERIORS["closed"]().save(path)
+    assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
+
+
+def test_the_picture_shows_the_exact_density_and_the_estimates():
+    post = POSTERIORS["validated"]()
+    lines = {line.get_label(): line.get_data() for line in post.plot("rate").axes[0].lines}
+    assert lines["posterior"][1] == pytest.approx(stats.gamma(5, scale=1 / 7290).pdf(lines["posterior"][0]))
+    assert lines["prior"][1] == pytest.approx(stats.gamma(2, scale=1 / 3000).pdf(lines["prior"][0]))
+    x, likelihood = lines["likelihood (scaled)"]
+    assert x[likelihood.argmax()] == pytest.approx(3 / 4290, rel=0.01) and lines["MAP"][0][0] == pytest.approx(4 / 7290)
+    assert post.validation.plot().axes[0].get_title() == "rate" and post.sensitivity().plot().axes[0].get_xlabel() == "rate"
+    plt.close("all")
