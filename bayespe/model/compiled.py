@@ -83,24 +83,29 @@ class _Graph(ModuleType):
 
     @cached_property
     def function(self) -> Any:
+        from pytensor.link.numba.dispatch.basic import numba_njit
+
         inputs, (logps, jacobians) = self.structure.build()
-        share = pt.dscalar()
-        value = pt.add(0.0, *(x.sum() for x in logps), *(share * x.sum() for x in jacobians)).astype("float64")
+        share = pytensor.scalar.float64()
+        value = pt.add(0.0, *(x.sum() for x in logps), *(pt.as_tensor(share) * x.sum() for x in jacobians)).astype("float64")
         try:
             slopes = pytensor.grad(value, inputs[: self.structure.free], disconnected_inputs="ignore")
         except (NullTypeGradError, NotImplementedError) as error:
             raise ModelError(f"NUTS needs the gradient of the log density, which PyTensor cannot derive: {error}") from None
-        return pytensor.function([*inputs, share], [value, *slopes], mode="NUMBA", on_unused_input="ignore").vm.jit_fn
+        mode = pytensor.compile.get_mode("NUMBA").including("local_remove_all_assert")  # The evaluator has checked the shapes.
+        function = pytensor.function([*inputs, share], [value, *slopes], mode=mode, on_unused_input="ignore")
+        return numba_njit(function.vm.jit_fn.py_func)  # Without the wrappers for calls from Python.
 
 
 def _source(structure: Structure) -> str:
     """The table holds the header, then for each input its address and shape; a free variable's is an offset in u."""
     arguments, place = [], _HEADER
-    inputs = [(step.dtype, len(step.single)) for step in structure.steps if step.kind == "Input"]
-    for number, (dtype, ndim) in enumerate([*inputs, ("float64", 0)]):
+    inputs = [(step.dtype, step.single) for step in structure.steps if step.kind == "Input"]
+    for number, (dtype, single) in enumerate([*inputs, ("float64", ())]):
+        ndim, scalar = len(single), all(single) and number >= structure.free
         shape = "".join(f"table[{place + 1 + axis}], " for axis in range(ndim))
         base = "base + " if number < structure.free else ""
-        arguments.append(f"carray(pointer({base}table[{place}]), ({shape}), np.{dtype.replace('bool', 'bool_')})")
+        arguments.append(f"carray(pointer({base}table[{place}]), ({'1,' if scalar else shape}), np.{dtype.replace('bool', 'bool_')}){'[0]' * scalar}")
         place += 1 + ndim
     # Numba's .flat skips the element of some arrays that have no axes.
     slopes = [f"results[{1 + i}].flat" if inputs[i][1] else f"(results[{1 + i}].item(),)" for i in range(structure.free)]

@@ -44,8 +44,10 @@ class Structure:
         for step in self.steps:
             args = [built[arg] for arg in step.args]
             if step.kind == "Input":
-                fresh = pt.tensor(dtype=step.dtype, shape=[1 if single else None for single in step.single])
-                inputs.append(variable := fresh if given is None else pt.as_tensor(given[len(inputs)]))
+                scalar = all(step.single) and len(inputs) >= self.free
+                fresh = ps.ScalarType(step.dtype)() if scalar else pt.tensor(dtype=step.dtype, shape=[1 if x else None for x in step.single])
+                inputs.append(fresh if given is None else given[len(inputs)])
+                variable = pt.atleast_Nd(pt.as_tensor(inputs[-1]), n=len(step.single))
             elif step.kind == "Literal":
                 variable = pt.constant(np.full((1,) * len(step.single), step.payload, step.dtype))
             elif step.kind == "Object":
@@ -57,7 +59,9 @@ class Structure:
                 variable = args[0].astype(step.dtype) if step.kind == "cast" else step.op(*args, return_list=True)[step.payload]
             if step.dtype:
                 variable = pt.as_tensor(variable).astype(step.dtype)
-                variable = pt.specify_broadcastable(variable, *np.flatnonzero(step.single).tolist())
+                # An axis must be known to have length one if it is to broadcast. SpecifyShape takes a second to compile.
+                if unknown := [axis for axis, single in enumerate(step.single) if single and variable.type.shape[axis] != 1]:
+                    variable = pt.expand_dims(variable[tuple(0 if axis in unknown else slice(None) for axis in range(variable.ndim))], unknown)
             built.append(variable)
         return inputs, [[built[index] for index in group] for group in self.outputs]
 
