@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
-from scipy.optimize import elementwise
 
 from bayespe.errors import InputError
 from bayespe.laws.law import Law
@@ -128,6 +127,8 @@ def _stepped(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowed)
 
 
 def _descended(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowed) -> Numbers:
+    from scipy.optimize import elementwise
+
     def objective(z: Array, element: Array) -> Array:
         action, element = start.copy(), element.astype(int)
         wanted = start[element] + z * width[element]

@@ -272,6 +272,7 @@ def _simulated(problem: _Problem, points: Points | None, seed: int, simulations:
         closed = not {"mle", "moments"} & set(built_in) and (not built_in or Exact(spec, MANY).method == "closed_form")
         small = sum(map(spec.size, spec.parameters)) == 1
         simulations = 200 if any(is_sampled(spec, rule) for rule in built_in) else 40_000 if closed else 4000 if small else 1000
+        simulations //= 1 if points is None else int(np.clip(next(iter(points.values())).shape[1] / 10, 1, 10))
         simulations = max(200, min(simulations, 4 * 10**7 // sum(spec.evaluate(f.logp).size for f in spec.observed)))
     if simulations < 20:
         raise InputError(f"simulations must be at least 20, not {simulations}.")

@@ -30,7 +30,13 @@ def trusted_range(spec: Spec, support: Support, block: Block, name: str) -> tupl
         x = np.clip(from_real(np.concatenate([-steps[::-1], [0], steps]), lower, upper), floor, ceiling)
         whole = np.rint(x).clip(-1e15, 1e15).astype(int) if spec.parameters[name].discrete else x
         sizes = spec.run(nodes, {name: whole}, lambda outputs: [sum(y.reshape(-1, y.shape[-1]).max(axis=0) for y in outputs)])
-        fine = np.flatnonzero(sizes[0].max(axis=0) < max(GAMMALN_LIMIT / 100, 4 * np.nanmin(sizes[0].max(axis=0))))
+        size = sizes[0].max(axis=0)
+        fine = np.flatnonzero(size < max(GAMMALN_LIMIT / 100, 4 * np.nanmin(size)))
+        # A density that is still a number beyond the limit has switched to a limiting form, as PyMC's NegativeBinomial does.
+        if len(beyond := np.flatnonzero(size > 2 * GAMMALN_LIMIT)):
+            nearest = beyond[size[beyond].argmin()]
+            if np.isfinite(spec.logp({name: whole[:, [nearest]]}, block.factors)[0]):
+                fine = np.arange(len(size))
         if len(fine) > 1:
             floor = x[:, fine[:1]] if fine[0] > 0 else floor
             ceiling = x[:, fine[-1:]] if fine[-1] < x.shape[1] - 1 else ceiling

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize, special
+import scipy
+from scipy import special
 
 from bayespe.errors import Unavailable
 from bayespe.inference.sampling import Run
@@ -47,7 +48,7 @@ def bridge(spec: Spec, run: Run) -> Evidence:
     own = log_ratio(np.linalg.solve(root, (u.reshape(-1, space.dim) - centre).T).T)
     proposed = log_ratio(np.random.default_rng(0).standard_normal((len(own), space.dim)))
     middle = np.median(own)
-    log = optimize.brentq(lambda c: special.expit(proposed - c).mean() - special.expit(c - own).mean(), middle - 700, middle + 700)
+    log = scipy.optimize.brentq(lambda c: special.expit(proposed - c).mean() - special.expit(c - own).mean(), middle - 700, middle + 700)
     first, second = special.expit(proposed - log), special.expit(log - own).reshape(1, *u.shape[:2])
     error = np.hypot(first.std() / np.sqrt(len(first)) / first.mean(), chains.standard_error(second)[0] / second.mean())
     point = {name: x[:, :1] for name, x in run.points.items()}

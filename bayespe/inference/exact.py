@@ -75,10 +75,10 @@ class Exact:
         self._leaf_laws |= core._leaf_laws | {name: law for name, law in laws.items() if law is not None}
         return True
 
-    def harder(self) -> "Exact":
-        """With full effort on the blocks that are not solved."""
+    def harder(self, effort: Effort = FULL) -> "Exact":
+        """With more effort on the blocks that are not solved."""
         other = copy(self)
-        other.effort, other.solved, other.unsolved, other.not_conjugate = FULL, list(self.solved), [], list(self.not_conjugate)
+        other.effort, other.solved, other.unsolved, other.not_conjugate = effort, list(self.solved), [], list(self.not_conjugate)
         other.leaves, other._leaf_laws = list(self.leaves), dict(self._leaf_laws)
         for block, _ in self.unsolved:
             other._solve(block)
@@ -140,7 +140,7 @@ class Exact:
         joints, leaves = self._needed(names)
         points: Points = {}
         for joint in joints:
-            points |= joint.transform(rng.uniform(1e-16, 1, (joint.width, count)))
+            points |= joint.random(count, rng)
         return self.with_leaves(points, rng, leaves)
 
     def even_sample(self, runs: int, count: int, names: Iterable[str] | None = None) -> tuple[Points, Array | None]:

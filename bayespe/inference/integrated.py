@@ -136,7 +136,7 @@ class Integrated(Joint):
             own, u = np.split(u, [density.size * (density.dim + 1)])
             own = own.reshape(density.size, density.dim + 1, -1)
             if not isinstance(part, _Copula):
-                x = part.ppf(own[:, 0], part.rows)[:, None]
+                x = part.draw(own[:, 0], part.rows)[:, None]
             elif weighted and density.size == 1 and weights is None:
                 x, (weights,) = part.weighted(own[:, : part.dim + 1])
             else:

@@ -1,9 +1,10 @@
 """Where the sampler starts, and the frame in which the posterior is nearly a standard Normal."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import optimize
+import scipy
 
 from bayespe.conjugate.scalars import improper
 from bayespe.inference.mode import compiled_surface, start_point
@@ -59,8 +60,8 @@ def _in_frame(u: Array, centre: Array, frame: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def launch(compiled: Compiled, rng: np.random.Generator, hints: Array | None = None) -> Launch:
-    """``hints`` are unconstrained draws from the posterior or a part of it."""
+def launch(compiled: Compiled, rng: np.random.Generator, hints: Array | None = None, solved: Collection[str] = ()) -> Launch:
+    """``hints`` are unconstrained points of the posterior. That of the ``solved`` variables is known to be proper."""
     space, dim = compiled.space, compiled.dim
     start = np.nan_to_num(space.unconstrain(start_point(space.spec))[0], posinf=0, neginf=0)
     if dim > LARGEST_DENSE:
@@ -69,7 +70,7 @@ def launch(compiled: Compiled, rng: np.random.Generator, hints: Array | None = N
     found = search(surface, by_mass=True, hints=None if hints is None else (hints, np.zeros(len(hints), int)))
     if not len(found.problem):
         raise no_density(space.spec, Block(tuple(space.shapes), space.spec.factors))
-    _require_proper(compiled, surface, found)
+    _require_proper(compiled, surface, found, solved)
     settled = found[found.summits.settled & (found.score > found.score[0] - 12)]
     if not len(settled.problem):
         # A funnel's neck or a wall: neither the place nor the curvature is typical.
@@ -106,14 +107,14 @@ def _large(compiled: Compiled, start: Array, rng: np.random.Generator) -> Launch
         raise no_density(compiled.space.spec, Block(tuple(compiled.space.shapes), compiled.space.spec.factors))
     start, ones = tries[valid.argmax()], np.ones(len(start))
     if np.abs(compiled(start[None])[1]).max() > 1e4:
-        start = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 30}).x
+        start = scipy.optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 30}).x
     return Launch(start, ones, _valid(compiled, start[None], ones[None] / 3, rng) - start)
 
 
-def _require_proper(compiled: Compiled, surface: Surface, found: Found) -> None:
+def _require_proper(compiled: Compiled, surface: Surface, found: Found, solved: Collection[str]) -> None:
     """Look for a ray from the best summit along which the density does not fall. Only an improper prior allows one."""
     space = compiled.space
-    suspects = [name for name in space.shapes if space.spec.prior(name).distribution.family in MAYBE_IMPROPER and space.is_boxed(name)]
+    suspects = [name for name in space.shapes if space.spec.prior(name).distribution.family in MAYBE_IMPROPER and name not in solved and space.is_boxed(name)]
     if not suspects:
         return
     u, frame = found.summits.u[0], found.summits.frame[0]
@@ -126,9 +127,12 @@ def _require_proper(compiled: Compiled, surface: Surface, found: Found) -> None:
     rays = np.vstack([rays, -rays])
     rays = rays[np.abs(rays).max(axis=1) > 0]
     room = np.where(rays > 0, surface.limits[1] - u, surface.limits[0] - u) / rays
-    length = np.minimum(np.where(rays == 0, np.inf, room).min(axis=1), 1e4)
+    length = np.minimum(np.where(rays == 0, np.inf, room).min(axis=1), 1e4 * np.maximum(1, 0.1 / np.abs(rays).max(axis=1)))
     near, far = (compiled(u + rays * length[:, None] * part)[0] for part in (0.5, 1.0))
-    for ray in rays[(far >= near - 0.6) & (far > found.summits.value[0] - 50) & ((length > 50) | (far >= near) & (np.abs(rays).max(axis=1) * length > 20) | (length <= 0))][:1]:
+    level = (far >= near - 0.6) & (far > found.summits.value[0] - 50)
+    # A ray that meets the limit of floating point early shows little, unless the summit itself is there.
+    telling = (length > 50) | (length <= 0) | ((far >= near) & (np.abs(rays).max(axis=1) * length > 20))
+    for ray in rays[level & telling][:1]:
         j = int(np.abs(ray).argmax())
         name = next(name for name in suspects if space.places[name].start <= j < space.places[name].stop)
         lower, upper = (bound[name][j - space.places[name].start] for bound in (space.support.lower, space.support.upper))

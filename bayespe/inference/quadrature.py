@@ -6,7 +6,7 @@ coordinate thus gives the evidence by a route of its own, and their disagreement
 """
 
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from bayespe.model.blocks import Block
 from bayespe.model.spec import Spec
 from bayespe.model.support import blame
 from bayespe.numbers import Array
-from bayespe.numerics.climb import climb
+from bayespe.numerics.climb import Height, Summits, climb
+from bayespe.numerics.humps import LEVELS, Humps
 from bayespe.numerics.line import Line, from_real, log_jacobian, padded
 from bayespe.numerics.search import Found, search
 from bayespe.numerics.table import Table, tabulate
@@ -26,9 +27,9 @@ from bayespe.numerics.table import Table, tabulate
 MOST_DIMENSIONS = 3
 #: Quadrature whose relative error is larger is refused.
 ACCURACY = 1e-5
+_MOST_HUMPS = 6
 _SIGMAS = np.array([-6.0, -3.0, -1.2, 0.0, 1.2, 3.0, 6.0])
-#: Trapezoid steps, and how far the grid reaches before the sinh map.
-_LEVELS = ((0.4, 6.4), (0.2, 9.6), (0.1, 14.4))
+
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,8 @@ class Effort:
 FULL = Effort(MOST_DIMENSIONS, 6e10, 1e-7)
 #: Enough to judge a sampler by.
 QUICK = Effort(2, 1e9, 1e-5)
+#: For a third dimension, where the chains leave doubt: some ten seconds.
+SECOND_OPINION = Effort(MOST_DIMENSIONS, 6e9, 1e-5)
 #: For batches of data sets, each of which must get the same treatment whatever it is batched with.
 MANY = Effort(2, 6e11, 1e-6, thorough=False)
 
@@ -73,17 +76,6 @@ def integrate_line(density: GroupDensity, effort: Effort) -> Density:
     line = density.line(int(np.clip(1e5 / density.program.cost, 1, 24)) if few else 1)
     table = _vetted(density, 0, tabulate(line, 1e-10 if few else 1e-8), ACCURACY)
     return Density(line, table)
-
-
-@cache
-def _grid(dim: int, level: int) -> tuple[Array, Array, Array, Array]:
-    """Nodes, log weights, which nodes belong to the grid of twice the step, and which lie on the rim."""
-    step, reach = _LEVELS[level]
-    count = round(reach / step)
-    index = np.stack(np.meshgrid(*[np.arange(-count, count + 1)] * dim, indexing="ij"), axis=-1).reshape(-1, dim)
-    index = index[(radius := np.linalg.norm(index, axis=1)) <= count]
-    t = index * step / 2
-    return 2 * np.sinh(t), np.log(step * np.cosh(t)).sum(axis=1), (index % 2 == 0).all(axis=1), radius[radius <= count] > count - 1
 
 
 class Nested:
@@ -133,11 +125,14 @@ class _Marginal:
         self.found = Found(summits, found.problem, found.score)
         self.best = self.found.best
         self.single = (np.bincount(found.problem[found.score > self.best.score[found.problem] - 20]) == 1) & (not careful)
-        self.careful = careful
+        self.careful = careful or np.bincount(found.problem).max() > _MOST_HUMPS
+        # For each rank, each problem's mode of that rank, or its last.
+        counts = np.bincount(found.problem)
+        self.leading = [np.cumsum(counts) - counts + np.minimum(rank, counts - 1) for rank in range(min(counts.max(), _MOST_HUMPS))]
         self.sd = np.where(summits.settled[:, None], np.linalg.norm(summits.frame, axis=2), 1.0)
         self.modes = nested.modes
         # A lower triangular frame gives each coordinate's mean and spread, given those before it.
-        frame = np.where(self.best.summits.settled[:, None, None], self.best.summits.frame, np.eye(u.shape[1]))
+        frame = np.where(summits.settled[:, None, None], summits.frame, np.eye(u.shape[1]))
         self.root = np.linalg.qr((frame + np.diag(density.discrete[chart.order] * 1.0)).mT, mode="r").mT
 
     @np.errstate(all="ignore")
@@ -195,42 +190,37 @@ class _Marginal:
 
     def _on_grids(self, step: int, x: Array, problem: Array) -> tuple[Array, Array, Array]:
         """Trapezoid estimates, which of them matter and are not yet good, and where the next coordinate peaks."""
-        chart, density, dim = self.chart, self.density, len(self.chart.order) - step
-        centre, root = self.best.summits.u[problem], self.root[problem]
-        known = chart.unconstrain(x, problem)[:, :step]
-        z = np.linalg.solve(root[:, :step, :step], np.nan_to_num(known - centre[:, :step])[..., None])
-        limits = chart.limits[0][problem, step:], chart.limits[1][problem, step:]
-        starts = np.clip([centre[:, step:] + (root[:, step:, :step] @ z)[..., 0], centre[:, step:]], *limits)
+        chart, density = self.chart, self.density
+        known = np.nan_to_num(chart.unconstrain(x, problem)[:, :step])
 
         def height(u: Array, row: Array) -> Array:
             return chart.height(u, problem[row], x[row])
 
-        rows = np.arange(len(x))
-        start = starts[height(starts.reshape(-1, dim), np.tile(rows, 2)).reshape(2, -1).argmax(axis=0), rows]
-        # What a point can add at most: its density, times the length of the stretch that it stands for.
-        reach = np.log(np.abs(known - centre[:, :step]) + np.abs(root[:, range(step), range(step)])).sum(axis=1)
-        for k in range(step):
-            if not density.discrete[chart.order[k]]:
-                reach += log_jacobian(x[:, chart.order[k]], *chart.bounds(k, x, problem))
-        least = self.best.score[problem] - 24 - reach
-        summits = climb(height, start, root[:, step:, step:], limits, rounds=14)
-        volume = np.linalg.slogdet(summits.frame)[1]
-        value = np.nan_to_num(summits.value + volume + dim * np.log(2 * np.pi) / 2, nan=-np.inf, neginf=-np.inf)
-        plain = self.single[problem] & np.all([np.isnan(density.kinks[j][problem]).all(axis=1) for j in chart.order[step:]], axis=0)
-        todo = (value > least - 10 * ~summits.settled) | ~np.isfinite(summits.value) | ~self.single[problem]
-        for level in range(len(_LEVELS) + 1 - dim):
-            nodes, log_weights, coarse, rim = _grid(dim, level)
-            chosen = np.flatnonzero(todo & plain & np.isfinite(value))
-            for part in np.array_split(chosen, 1 + len(chosen) * len(nodes) // 2**17) if len(chosen) else ():
-                u = summits.u[part, None] + nodes @ summits.frame[part].mT
-                logs = height(u.reshape(-1, dim), np.repeat(part, len(nodes))).reshape(len(part), -1) + log_weights
-                top = logs.max(axis=1)
-                weights = np.exp(logs - top[:, None])
-                whole = weights.sum(axis=1)
-                value[part] = top + np.log(whole) + volume[part]
-                gap = np.abs(weights[:, coarse].sum(axis=1) * 2**dim / whole - 1)
-                # For a smooth density, halving the step squares the error.
-                smooth = density.smooth & np.isfinite(logs[:, np.abs(nodes).max(axis=1) < 5]).all(axis=1)
-                error = np.where(smooth, 10 * gap**2, gap) + 3 * weights[:, rim].sum(axis=1) / whole
-                todo[part] = ~(error < self.tolerance * np.exp(np.clip((least[part] + 22 - value[part]) / 2, 0, 8)))
-        return value, todo, summits.u[:, :1] + np.linalg.norm(summits.frame[:, :1], axis=2) * _SIGMAS[2:5]
+        summits = [self._conditional(height, mode[problem], known, problem) for mode in self.leading]
+        humps = Humps(summits)
+        # What a point can add at most is its density, times the length of the stretch that it stands for.
+        best = self.leading[0][problem]
+        stretch = np.log(np.abs(known - self.found.summits.u[best, :step]) + self.sd[best, :step]).sum(axis=1)
+        for k in np.flatnonzero(~density.discrete[chart.order[:step]]):
+            stretch += log_jacobian(x[:, chart.order[k]], *chart.bounds(k, x, problem))
+        negligible = self.best.score[problem] - 24 - stretch
+        doubtful = self.careful | ~humps.settled
+        todo = (humps.laplace > negligible - 10 * doubtful) | ~np.isfinite(humps.laplace)
+        cornered = np.any([~np.isnan(density.kinks[j][problem]).all(axis=1) for j in chart.order[step:]], axis=0)
+        value = humps.laplace.copy()
+        for level in range(0 if self.careful else len(LEVELS) + 1 - (len(chart.order) - step)):
+            rows = np.flatnonzero(todo & ~cornered & np.isfinite(value))
+            value[rows], error = humps.integrate(height, rows, level, density.smooth)
+            todo[rows] = ~(error < self.tolerance * np.exp(np.clip((negligible[rows] + 22 - value[rows]) / 2, 0, 8)))
+        peaks = [found.u[:, :1] + np.linalg.norm(found.frame[:, :1], axis=2) * _SIGMAS[2:5] for found in summits]
+        return value, todo, np.hstack(peaks)
+
+    def _conditional(self, height: Height, mode: Array, known: Array, problem: Array) -> Summits:
+        """The summit of the conditional density, climbed from where a joint mode's Normal puts it."""
+        step, rows = known.shape[1], np.arange(len(known))
+        centre, root = self.found.summits.u[mode], self.root[mode]
+        limits = self.chart.limits[0][problem, step:], self.chart.limits[1][problem, step:]
+        z = np.linalg.solve(root[:, :step, :step], (known - centre[:, :step])[..., None])
+        starts = np.clip([centre[:, step:] + (root[:, step:, :step] @ z)[..., 0], centre[:, step:]], *limits)
+        better = height(starts.reshape(2 * len(rows), -1), np.tile(rows, 2)).reshape(2, -1).argmax(axis=0)
+        return climb(height, starts[better, rows], root[:, step:, step:], limits, rounds=14)

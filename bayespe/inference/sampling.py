@@ -86,7 +86,7 @@ def sample(exact: Exact, request: Request, *, persist: bool = True) -> Run:
     runs = []
     for standardised in forms:
         compiled = Compiled(Unconstrained(core, exact.support, standardised))
-        start = launch(compiled, rng, _hints(exact, compiled.space))
+        start = launch(compiled, rng, _hints(exact, compiled.space), exact.laws)
         runs.append((_run(compiled, start, Tuning(tune=150 if start.fitted else 400), request, rng), start))
         if runs[-1][0].diagnostics.good or runs[-1][0].diagnostics.worst()[1] > 0.1 * request.draws * request.chains:
             break

@@ -52,6 +52,13 @@ class Density(Law):
     def ppf(self, q: Array, element: Array) -> Array:
         return _flat(self.table.quantile, q, element)
 
+    def draw(self, u: Array, element: Array) -> Array:
+        """``ppf``, to the accuracy that draws need."""
+        return _flat(self.table.draw, u, element) if u.shape[-1] > 100 else self.ppf(u, element)
+
+    def random(self, count: int, rng: np.random.Generator) -> Array:
+        return self.draw(rng.uniform(1e-16, 1, (self.size, count)), self.rows)
+
     def bounds(self) -> tuple[Array, Array]:
         return self.line.lower, self.line.upper
 
@@ -122,6 +129,9 @@ class Scattered(Stitched, Density):
 
     def ppf(self, q: Array, element: Array) -> Array:
         return self._dispatch("ppf", q, element)
+
+    def draw(self, u: Array, element: Array) -> Array:
+        return self._dispatch("draw", u, element)
 
     def bounds(self) -> Any:
         return tuple(np.concatenate([law.bounds() for _, law in self.parts], axis=1)[:, self.order])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from bayespe.laws.controls import Controls
 from bayespe.laws.law import Function, Law
@@ -116,7 +116,7 @@ class Draws(Law):
 
         def peaks(counts: Array, bandwidth: float) -> Array:
             smooth, cover = (
-                ndimage.gaussian_filter1d(x, bandwidth / (edges[1] - edges[0]), mode="constant")
+                scipy.ndimage.gaussian_filter1d(x, bandwidth / (edges[1] - edges[0]), mode="constant")
                 for x in (counts * 1.0, np.ones(2048))
             )
             return ((edges[1:] + edges[:-1]) / 2)[(smooth / cover).argmax(axis=-1)]

@@ -80,6 +80,9 @@ class Family(Density):
     def ppf(self, q: Array, element: Array) -> Array:
         return self._ppf(q, *self.at(element))
 
+    def draw(self, u: Array, element: Array) -> Array:
+        return self.ppf(u, element)
+
     def bounds(self) -> tuple[Array, Array]:
         lower, upper = self._support(*self.at())
         return np.broadcast_to(lower, self.size), np.broadcast_to(upper, self.size)
@@ -162,6 +165,10 @@ class Gamma(Family):
         self.power = power
         self.name = {1.0: "Gamma", -1.0: "InverseGamma"}.get(power, f"x**{power:g} ~ Gamma")
 
+    def random(self, count: int, rng: np.random.Generator) -> Array:
+        shape, rate = self.at(self.rows)
+        return (np.maximum(rng.gamma(shape, size=(self.size, count)), 1e-300) / rate) ** (1 / self.power)
+
     def shown(self) -> dict[str, Array]:
         return dict(zip(("shape", "scale" if self.power == -1 else "rate"), self.at(), strict=True))
 
@@ -201,6 +208,9 @@ class Beta(Family):
 
     def __init__(self, *, alpha: Any, beta: Any) -> None:
         super().__init__(alpha=alpha, beta=beta)
+
+    def random(self, count: int, rng: np.random.Generator) -> Array:
+        return rng.beta(*self.at(self.rows), (self.size, count))
 
     def _support(self, *parameters: Any) -> tuple[Any, Any]:
         return 0.0, 1.0

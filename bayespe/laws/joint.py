@@ -34,6 +34,9 @@ class Joint(ABC):
     def transform(self, u: Array) -> Points:
         """Independent draws from uniform numbers, a column for each."""
 
+    def random(self, count: int, rng: np.random.Generator) -> Points:
+        return self.transform(rng.uniform(1e-16, 1, (self.width, count)))
+
     def weighted(self, u: Array) -> tuple[Points, Array | None]:
         """Points that keep the evenness of ``u``, and their weights if these differ."""
         return self.transform(u), None
@@ -65,7 +68,10 @@ class Independent(Joint):
         self.laws, self.description, self.method = laws, description, method
 
     def transform(self, u: Array) -> Points:
-        return {name: self.laws[name].ppf(rows, self.laws[name].rows) for name, rows in self._rows(u).items()}
+        return {name: self.laws[name].draw(rows, self.laws[name].rows) for name, rows in self._rows(u).items()}
+
+    def random(self, count: int, rng: np.random.Generator) -> Points:
+        return {name: law.random(count, rng) for name, law in self.laws.items()}
 
     def logpdf(self, points: Points) -> Array:
         return np.sum([law.logpdf(points[name], law.rows).sum(axis=0) for name, law in self.laws.items()], axis=0)

@@ -63,7 +63,10 @@ class Mapped(Law):
         """A stratified sample, for what a function that turns does not give directly."""
         strata = int(np.clip(2**20 // self.size, 256, 2**13))
         q = (np.arange(strata) + np.random.default_rng(0).random((16, strata))) / strata
-        return Replicates(self._at(q.ravel()).reshape(self.size, 16, strata), discrete=self.discrete)
+        return Replicates(self.f(self.base.draw(q.ravel(), self.source[:, None]), self._rows).reshape(self.size, 16, strata), discrete=self.discrete)
+
+    def centre(self) -> Array:
+        return np.nan_to_num(self.f(self.base.centre()[self.source], self._rows[:, 0]), posinf=0, neginf=0)
 
     def spread(self, q: Array) -> Array:
         direction = self._direction[:, None]

@@ -1,8 +1,8 @@
 """A marginal known by a table of its quantiles, which is how an exact one is saved."""
 
 import numpy as np
+import scipy
 from scipy import special
-from scipy.interpolate import PchipInterpolator
 
 from bayespe.laws.law import Function, Law
 from bayespe.numbers import Array, Numbers, Status
@@ -21,7 +21,7 @@ class Tabulated(Law):
         """Quantiles at scores, a row of them for all elements or one for each."""
         table, z = np.nan_to_num(self.table[rows, ::step]), np.clip(z, SCORES[0], SCORES[-1])
         index = np.clip(np.searchsorted(SCORES[::step], z) - 1, 0, table.shape[1] - 2) + np.zeros((len(table), 1), int)
-        pieces = PchipInterpolator(SCORES[::step], table, axis=1).c[:, index, np.arange(len(table))[:, None]]
+        pieces = scipy.interpolate.PchipInterpolator(SCORES[::step], table, axis=1).c[:, index, np.arange(len(table))[:, None]]
         values = np.polyval(pieces, z - SCORES[::step][index])
         return np.rint(values) if self.discrete else values
 

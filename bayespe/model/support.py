@@ -79,7 +79,7 @@ def _check_values(spec: Spec, factor: Factor) -> None:
         index, subscript = position(~finite)
         raise ModelError(f"{factor.name}{subscript} is {values[index]}; observations must be finite.")
     shape = spec.evaluate.shape(factor.logp)
-    if shape != values.shape[: len(shape)]:
+    if any(own == 1 < length for own, length in zip(values.shape[:-1], shape, strict=False)):
         raise ModelError(
             f"'{factor.name}' has data of shape {values.shape[:-1]}, but its parameters have shape {shape}. When data "
             "change in length, every array that goes with them must be pm.Data and be replaced too."

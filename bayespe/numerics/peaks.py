@@ -132,7 +132,17 @@ def _finite(values: Array) -> Array:
 @np.errstate(all="ignore")
 def maximise(line: Line) -> Numbers:
     """The global maximiser of each curve, or NaN with the reason."""
-    size = len(line)
+    size, curve = len(line), line.curve
+
+    def without_overflow(x: Array, group: Array) -> Array:
+        """A pole is infinite at one point. A stretch of infinite values is a normaliser that has rounded to zero."""
+        values = curve(x, group)
+        if len(at := np.flatnonzero(values == np.inf)):
+            step = np.maximum(1e-9 * np.abs(x[at]), 1e-120)
+            values[at[(curve(x[at] + step, group[at]) == np.inf) | (curve(x[at] - step, group[at]) == np.inf)]] = -np.inf
+        return values
+
+    line = replace(line, curve=without_overflow)
     found = every_peak(line, 0.0 if line.discrete else 1e-8)
     group, x, value = found.group, found.x[:, 1].copy(), found.value[:, 1].copy()
     code = np.where(np.isinf(found.value[:, ::2]).any(axis=1), Status.BOUNDARY.code, Status.INTERIOR.code)

@@ -1,7 +1,9 @@
 """The global maximum of a function of several variables, and what kind of maximum it is."""
 
+from dataclasses import replace
+
 import numpy as np
-from scipy import optimize
+import scipy
 
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.climb import Summits
@@ -18,7 +20,9 @@ _SAME = 1e-3
 @np.errstate(all="ignore")
 def highest(surface: Surface, hints: tuple[Array, Array] | None = None) -> Numbers:
     """Each problem's maximiser in the declared parameters: arrays with a row for each problem."""
-    size = len(surface.start)
+    size, height = len(surface.start), surface.height
+    # Next to a bound, +inf is a normaliser that has rounded to zero.
+    surface = replace(surface, height=lambda u, problem: np.nan_to_num(height(u, problem), nan=-np.inf, posinf=-np.inf, neginf=-np.inf))
     if surface.start.shape[1] > LARGEST_FRAME:
         assert hints is not None
         return _without_hessian(surface, hints[0])
@@ -142,16 +146,16 @@ def _rough(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[Ar
     def objective(z: Array) -> float:
         return float(np.nan_to_num(value - surface.height((u + frame @ z)[None], problem)[0], nan=1e100, posinf=1e100))
 
-    dim, ends = len(u), []
-    for start in 0.3 * np.random.default_rng(0).standard_normal((3, dim)) * [[0], [1], [1]]:
+    dim, ends, rng = len(u), [], np.random.default_rng(0)
+    for start in 0.3 * rng.standard_normal((3, dim)) * [[0], [1], [1]]:
         z = start if objective(start) < 1e99 else -start if objective(-start) < 1e99 else 0 * start
-        for size in (0.3, 1e-2, 1e-3):
+        for size in (0.3, 0.1, 0.03, 0.01, 0.01, 1e-3):
             if surface.slope is not None and dim > 6:
                 gradient = surface.slope
-                z = optimize.minimize(objective, z, jac=lambda z: -np.nan_to_num(gradient((u + frame @ z)[None])[0] @ frame), method="BFGS", options={"gtol": 1e-9}).x  # noqa: B023
+                z = scipy.optimize.minimize(objective, z, jac=lambda z: -np.nan_to_num(gradient((u + frame @ z)[None])[0] @ frame), method="BFGS", options={"gtol": 1e-9}).x  # noqa: B023
             else:
-                simplex = z + size * np.vstack([np.zeros(dim), np.eye(dim)])
-                z = optimize.minimize(objective, z, method="Nelder-Mead", options={"initial_simplex": simplex, "xatol": 1e-7, "fatol": 1e-11, "maxfev": 300 * dim}).x
+                simplex = z + size * np.vstack([np.zeros(dim), np.linalg.qr(rng.standard_normal((dim, dim)))[0]])
+                z = scipy.optimize.minimize(objective, z, method="Nelder-Mead", options={"initial_simplex": simplex, "xatol": 1e-7, "fatol": 1e-11, "maxfev": 300 * dim}).x
         ends.append(z)
     heights = np.array([-objective(z) for z in ends])
     best = ends[heights.argmax()]
@@ -187,7 +191,7 @@ def _without_hessian(surface: Surface, draws: Array) -> Numbers:
         return min(base - surface.height(u, zero)[0], 1e100), -np.nan_to_num(slope(u)[0] * sd)
 
     options = {"maxiter": 3000, "ftol": 0, "gtol": 1e-8, "maxcor": 30}
-    ends = np.array([optimize.minimize(objective, (u - centre) / sd, jac=True, method="L-BFGS-B", options=options).x for u in draws[:3]])
+    ends = np.array([scipy.optimize.minimize(objective, (u - centre) / sd, jac=True, method="L-BFGS-B", options=options).x for u in draws[:3]])
     x = surface.declared(centre + sd * ends, np.zeros(len(ends), int))
     spread = surface.declared(draws, np.zeros(len(draws), int)).std(axis=0)
     agreed = (np.ptp(x, axis=0) <= _SAME * spread).all() and np.abs(ends).max() < 100

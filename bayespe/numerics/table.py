@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.polynomial.chebyshev import chebvander
 
 from bayespe.numbers import EPSILON, Array
 from bayespe.numerics import panels as quadrature
@@ -13,6 +14,7 @@ from bayespe.numerics.panels import Panels, Sums, Weight, series_at, weighted
 from bayespe.numerics.peaks import NEGLIGIBLE, heavy_peaks
 
 _OUTWARD = np.array([3.0, 9.0, 40.0, 1e3, 1e6, 1e12, 1e24, 1e48])
+_CELLS = 64
 _TO_BOUND = np.array([0.05, 1e-3, 1e-8, 1e-20, 1e-50])
 #: The most values of a discrete variable that are visited between two neighbouring edges, for all groups together.
 MOST_ATOMS = 2**20
@@ -108,13 +110,15 @@ class Table(ABC):
         typical += np.log(self.width) - self.log_total
         if weight is not None:
             typical += np.fmax.reduce(weight(self.line.clip(self.centre[:, None] + self.width[:, None] * [-0.9, 1.1], np.arange(self.size)[:, None]), np.arange(self.size)[:, None])[0], axis=1)
-        rises = (logs > np.minimum(typical, 0 if weight else np.inf)[:, None] - 300) & (logs > -np.inf) & ~(rate > 1e-3)
+        # The slowest fall that can be told from none, as in the pole of a Gamma(0.001, 0.001) prior.
+        level = np.clip(3 * np.nan_to_num(np.abs(rate - other_rate)), 1e-4 if self.line.costly else 1e-7, 1e-3)
+        rises = (logs > np.minimum(typical, 0 if weight else np.inf)[:, None] - 300) & (logs > -np.inf) & ~(rate > level)
         # A rise that is bending over may yet fall: that is a limit of floating point, and not a divergence.
         diverges = rises & ~(rate > other_rate + 0.05 + 0.1 * np.abs(rate))
         sums = self._sums(weight, breaks, ~diverges.any(axis=1))
-        ends = np.where(rate > 1e-3, np.exp(logs - sums.shift[:, None]), 0.0)
+        ends = np.where(rate > level, np.exp(logs - sums.shift[:, None]), 0.0)
         rest = np.nan_to_num(ends / rate)
-        doubt = np.nan_to_num(np.abs(rest - ends / np.maximum(other_rate, 1e-3)))
+        doubt = np.nan_to_num(np.abs(rest - ends / np.maximum(other_rate, level)))
         doubt += np.where(rises & ~diverges, 10 * np.exp(logs - sums.shift[:, None]), 0)
         if weight is None:
             self._rest = rest / (sums.size + rest.sum(axis=1))[:, None]
@@ -164,6 +168,10 @@ class Table(ABC):
     @abstractmethod
     def quantile(self, q: Array, group: Array) -> Array:
         """For flat arrays."""
+
+    def draw(self, q: Array, group: Array) -> Array:
+        """Quantiles that are good enough for draws, to about 1e-5 sd, and many times faster."""
+        return self.quantile(q, group)
 
     @np.errstate(all="ignore")
     def logpdf(self, x: Array, group: Array) -> Array:
@@ -237,6 +245,25 @@ class _Continuous(Table):
         logs -= quadrature.log_stretch(self.panels.span[panel], x[:, None])[:, 0]
         logs[~inside] = super().logpdf(x[~inside], group[~inside])
         return logs
+
+    @cached_property
+    def _cells(self) -> tuple[Array, Array]:
+        """At even steps along each panel: the group plus the CDF, which rises throughout, and the density."""
+        t = np.linspace(-1, 1, _CELLS + 1)
+        cdf, density = (series @ chebvander(t, series.shape[1] - 1).T for series in self._lookup[3:])
+        return np.maximum.accumulate((cdf.clip(0, 1) + self.panels.group[:, None]).ravel()), density.clip(1e-300).ravel()
+
+    @np.errstate(all="ignore")
+    def draw(self, q: Array, group: Array) -> Array:
+        keys, density = self._cells
+        first, last = ((_CELLS + 1) * end[group] for end in self._lookup[:2])
+        cell = np.clip(np.searchsorted(keys, q + group) - 1, first, last + _CELLS - 1)
+        share = np.clip(np.nan_to_num((q + group - keys[cell]) / (keys[cell + 1] - keys[cell])), 0, 1)
+        # Within a cell the density is taken as a straight line.
+        left, right = density[cell] / (density[cell] + density[cell + 1]), density[cell + 1] / (density[cell] + density[cell + 1])
+        within = np.nan_to_num(share / (left + np.sqrt(left**2 + share * (right - left))))
+        panel, place = np.divmod(cell, _CELLS + 1)
+        return self.line.clip(along(self.panels.span[panel], np.minimum((place + within) / _CELLS, 1)[:, None])[:, 0], group)
 
     @np.errstate(all="ignore")
     def quantile(self, q: Array, group: Array) -> Array:

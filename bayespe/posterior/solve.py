@@ -6,7 +6,7 @@ import numpy as np
 
 from bayespe.inference.diagnostics import Diagnostics
 from bayespe.inference.exact import Exact
-from bayespe.inference.quadrature import FULL, QUICK
+from bayespe.inference.quadrature import FULL, MOST_DIMENSIONS, QUICK, SECOND_OPINION
 from bayespe.inference.sampling import Request, Run, sample
 from bayespe.laws.joint import Points
 from bayespe.model.spec import Spec
@@ -75,8 +75,8 @@ def _worst_error(source: Source) -> float:
 
 def _once(exact: Exact, request: Request) -> Fit:
     run = sample(exact, request)
-    if exact.unsolved and exact.effort is not FULL and _in_doubt(exact, run):
-        exact = exact.harder()
+    if exact.unsolved and exact.effort.dimensions < MOST_DIMENSIONS and _in_doubt(exact, run):
+        exact = exact.harder(SECOND_OPINION)
     points = exact.with_leaves(run.points, np.random.default_rng([request.seed, 1]))
     validation = judge({name: x.reshape(len(x), *run.shape) for name, x in run.points.items()}, exact, ALPHA) if exact.solved else None
     solved = [name for block, _ in exact.solved for name in block.names]
