@@ -38,7 +38,7 @@ class Allowed:
 
 
 @np.errstate(all="ignore")
-def bayes_action(loss: Loss, law: Law, allowed: Allowed = Allowed()) -> Numbers:  # noqa: B008
+def bayes_action(loss: Loss, law: Law, allowed: Allowed = Allowed()) -> Numbers:
     found = loss.action(law) if loss.convex or allowed == Allowed() else None
     if found is None:
         found = _minimised(loss, law, allowed)
@@ -71,7 +71,10 @@ def _better(loss: Loss, law: Law, first: Numbers, second: Numbers) -> Numbers:
 
 
 def _rounded(loss: Loss, law: Law, found: Numbers, allowed: Allowed) -> Numbers:
-    down, up = (Numbers.of(allowed.clip(f(found.value)), np.where(found.error > 0.25, found.error, 0), found.code) for f in (np.floor, np.ceil))
+    down, up = (
+        Numbers.of(allowed.clip(f(found.value)), np.where(found.error > 0.25, found.error, 0), found.code)
+        for f in (np.floor, np.ceil)
+    )
     return _better(loss, law, down, up) if (down.value < up.value).any() else down
 
 
@@ -84,8 +87,17 @@ def _valleys(loss: Loss, law: Law, allowed: Allowed) -> tuple[Array, Array]:
         return -np.concatenate([loss(nodes[element[part]], action[part, None]) @ weights for part in parts])
 
     ones = np.ones(law.size)
-    hints = np.hstack([nodes[:, 120:-120:4], law.centre()[:, None] + law.scale()[:, None] * [-100, -30, -10, -5, 5, 10, 30, 100]])
-    line = Line(curve=curve, lower=allowed.lower * ones, upper=allowed.upper * ones, discrete=allowed.integer, hints=hints, density=8 if law.size < 50 else 1)
+    hints = np.hstack(
+        [nodes[:, 120:-120:4], law.centre()[:, None] + law.scale()[:, None] * [-100, -30, -10, -5, 5, 10, 30, 100]]
+    )
+    line = Line(
+        curve=curve,
+        lower=allowed.lower * ones,
+        upper=allowed.upper * ones,
+        discrete=allowed.integer,
+        hints=hints,
+        density=8 if law.size < 50 else 1,
+    )
     peaks = scan(line, 2 * _VALLEYS)
     width = np.ptp(peaks.x, axis=1)
     peaks = zoom(line, peaks, 0.0)
@@ -104,14 +116,21 @@ def _minimised(loss: Loss, law: Law, allowed: Allowed) -> Numbers:
     best = None
     for start, width in zip(starts.T, widths.T, strict=True):
         start, width = np.where(np.isnan(start), starts[:, 0], start), np.where(np.isnan(start), widths[:, 0], width)
-        found = (_stepped if allowed.integer else _descended)(loss, law, np.nan_to_num(start), np.nan_to_num(width, nan=1.0), allowed)
+        found = (_stepped if allowed.integer else _descended)(
+            loss, law, np.nan_to_num(start), np.nan_to_num(width, nan=1.0), allowed
+        )
         best = found if best is None else _better(loss, law, best, found)
     assert best is not None
     # With a convex loss the action that minimises differences stands even if the loss itself is infinite.
     total = loss.expected(law, np.nan_to_num(best.value))
     hopeless = (~np.isfinite(total.value) & (not loss.convex)) | np.isnan(starts[:, 0])
     best = best.without(np.abs(best.value) > 1e30, Status.UNBOUNDED)
-    return best.where(hopeless, Numbers.of(np.full(law.size, np.nan), status=np.where(np.isnan(starts[:, 0]), Status.INFINITE.code, total.code)))
+    return best.where(
+        hopeless,
+        Numbers.of(
+            np.full(law.size, np.nan), status=np.where(np.isnan(starts[:, 0]), Status.INFINITE.code, total.code)
+        ),
+    )
 
 
 def _stepped(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowed) -> Numbers:
@@ -134,7 +153,10 @@ def _descended(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowe
         wanted = start[element] + z * width[element]
         action[element] = allowed.clip(wanted)
         # Beyond the bounds it rises, so that a minimum on one is bracketed like any other.
-        return np.nan_to_num(law.rough(*_gain(loss, action, start))[element], nan=1e300, posinf=1e300) + np.abs(wanted - action[element]) / width[element]
+        return (
+            np.nan_to_num(law.rough(*_gain(loss, action, start))[element], nan=1e300, posinf=1e300)
+            + np.abs(wanted - action[element]) / width[element]
+        )
 
     def each(z: Array, element: Array) -> Array:
         rank, values = ranks(element.astype(int).ravel(), law.size).reshape(z.shape), np.empty(z.shape)
@@ -144,7 +166,9 @@ def _descended(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowe
 
     everyone = (np.arange(law.size) * 1.0,)
     bracket = elementwise.bracket_minimum(each, np.zeros(law.size), xl0=-0.03, xr0=0.03, args=everyone, maxiter=12)
-    found = elementwise.find_minimum(each, bracket.bracket, args=everyone, tolerances={"xatol": 1e-7, "xrtol": 0, "fatol": 0, "frtol": 0}, maxiter=60)
+    found = elementwise.find_minimum(
+        each, bracket.bracket, args=everyone, tolerances={"xatol": 1e-7, "xrtol": 0, "fatol": 0, "frtol": 0}, maxiter=60
+    )
     action = allowed.clip(start + np.where(np.isfinite(found.x), found.x, 0) * width)
     for bound in (allowed.lower, allowed.upper):
         action = np.where(np.abs(action - bound) < 1e-5 * width, bound, action)
@@ -156,4 +180,6 @@ def _descended(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowe
         bend = sum(law.rough(*_gain(loss, action + side * step, action)) for side in (-1, 1)) / step**2
         error = np.where(bend > 0, np.fmin(1.5 * slope / bend, 2 * width), step)
     on_bound = (action == allowed.lower) | (action == allowed.upper)
-    return Numbers.of(action, np.where(on_bound, 0, error + 1e-6 * width)).without(bracket.status == -2, Status.NOT_CONVERGED)
+    return Numbers.of(action, np.where(on_bound, 0, error + 1e-6 * width)).without(
+        bracket.status == -2, Status.NOT_CONVERGED
+    )

@@ -18,9 +18,15 @@ from bayespe.validation.verdict import Validation, check_alpha, judge
 
 
 def fit(
-    model: Any = None, *, data: Mapping[str, Any] | None = None, draws: int = 1000, chains: int = 4,
-    seed: int | np.random.Generator | None = None, precision: float | None = None, progress: bool = True,
-) -> Posterior:  # fmt: skip
+    model: Any = None,
+    *,
+    data: Mapping[str, Any] | None = None,
+    draws: int = 1000,
+    chains: int = 4,
+    seed: int | np.random.Generator | None = None,
+    precision: float | None = None,
+    progress: bool = True,
+) -> Posterior:
     """Sample a PyMC model with NUTS, and check the draws against whatever can be solved exactly.
 
     Parameters
@@ -65,10 +71,14 @@ def exact_for_validation(model: Any, data: Mapping[str, Any] | None = None) -> E
     try:
         return solved.require_complete()
     except NoExactPosterior as error:
-        raise NoExactPosterior(f"{error} Without an exact posterior, check a sampler with bayespe.calibrate(model).") from None
+        raise NoExactPosterior(
+            f"{error} Without an exact posterior, check a sampler with bayespe.calibrate(model)."
+        ) from None
 
 
-def validate(draws: Any, model: Any = None, *, alpha: float = ALPHA, data: Mapping[str, Any] | None = None) -> Validation:
+def validate(
+    draws: Any, model: Any = None, *, alpha: float = ALPHA, data: Mapping[str, Any] | None = None
+) -> Validation:
     """Test anyone's draws against the exact posterior, allowing for autocorrelation.
 
     Parameters

@@ -34,7 +34,9 @@ def builder(name: str) -> Callable[..., Any]:
     if not name.endswith(".py"):
         if name not in (known := titles()):
             near = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, 1))
-            raise InputError(f"'{name}' is neither a .py file nor in the catalogue, which 'bayespe models' lists.{near}")
+            raise InputError(
+                f"'{name}' is neither a .py file nor in the catalogue, which 'bayespe models' lists.{near}"
+            )
         return import_module(f"bayespe.models.{name}").model
     found = run_file(name).get("model")
     if found is None:

@@ -31,7 +31,10 @@ class Layout:
         """A name for each element, as ArviZ writes them."""
         if not self.shape:
             return [name]
-        axes = [[str(label) for label in self.coords.get(dim, range(size))] for dim, size in zip(self.dims, self.shape, strict=True)]
+        axes = [
+            [str(label) for label in self.coords.get(dim, range(size))]
+            for dim, size in zip(self.dims, self.shape, strict=True)
+        ]
         return [f"{name}[{', '.join(index)}]" for index in product(*axes)]
 
 
@@ -46,7 +49,9 @@ def layout_of(spec: Spec, name: str, shape: tuple[int, ...] | None = None) -> La
     return Layout(shape, tuple(dims), coords)
 
 
-def dataset(arrays: Mapping[str, Array], layouts: Mapping[str, Layout], leading: Mapping[str, Any] | None = None) -> xr.Dataset:
+def dataset(
+    arrays: Mapping[str, Array], layouts: Mapping[str, Layout], leading: Mapping[str, Any] | None = None
+) -> xr.Dataset:
     """Arrays have a row for each element, then the axes of the ``leading`` dims, which come first in the result."""
     leading = leading or {}
     lengths, variables, coords = [len(labels) for labels in leading.values()], {}, dict(leading)
@@ -60,7 +65,9 @@ def dataset(arrays: Mapping[str, Array], layouts: Mapping[str, Layout], leading:
 
 def _index(labels: Any) -> Any:
     """xarray would read a tuple as (dims, values), and tuples within it as a second axis."""
-    return [str(label) if isinstance(label, tuple) else label for label in labels] if isinstance(labels, tuple) else labels
+    return (
+        [str(label) if isinstance(label, tuple) else label for label in labels] if isinstance(labels, tuple) else labels
+    )
 
 
 class Estimate:
@@ -78,9 +85,12 @@ class Estimate:
     """
 
     def __init__(
-        self, numbers: Mapping[str, Numbers], layouts: Mapping[str, Layout],
-        expected: Callable[[], Mapping[str, Numbers]] | None = None, leading: Mapping[str, Any] | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        numbers: Mapping[str, Numbers],
+        layouts: Mapping[str, Layout],
+        expected: Callable[[], Mapping[str, Numbers]] | None = None,
+        leading: Mapping[str, Any] | None = None,
+    ) -> None:
         self.numbers, self.layouts, self._expected, self._leading = numbers, layouts, expected, leading
         self.status: dict[str, Status] = {name: found.status for name, found in numbers.items()}
 
@@ -108,7 +118,11 @@ class Estimate:
     def __repr__(self) -> str:
         lines = []
         for name, found in self.numbers.items():
-            labels = self.layouts[name].labels(name) if not self._leading else [f"{name}[{i}]" for i in range(len(found.value))]
+            labels = (
+                self.layouts[name].labels(name)
+                if not self._leading
+                else [f"{name}[{i}]" for i in range(len(found.value))]
+            )
             for index, label in enumerate(labels[:12]):
                 one = found[index : index + 1]
                 note = f"  ({one.status}: {one.status.reason})" if one.status.code > Status.INTERIOR.code else ""
@@ -124,4 +138,8 @@ def with_error(value: float, error: float, width: float = np.nan) -> str:
     magnitude = np.floor(np.log10(abs(value))) if value else 0
     most = int(np.clip(magnitude - np.floor(np.log10(width)) + 3, 6, 15)) if 0 < width < np.inf else 6
     digits = magnitude - np.floor(np.log10(error)) + 1 if error > 0 and value else np.inf
-    return f"{value:.{most}g}" if digits > most and not (value == 0 and error > 1e-9 * width) else f"{value:.{int(np.clip(digits + 1, 1, most))}g} ± {error:.1g}"
+    return (
+        f"{value:.{most}g}"
+        if digits > most and not (value == 0 and error > 1e-9 * width)
+        else f"{value:.{int(np.clip(digits + 1, 1, most))}g} ± {error:.1g}"
+    )

@@ -57,7 +57,11 @@ class Squared(Loss):
 
     def expected(self, law: Law, action: Array) -> Numbers:
         sd, mean = law.sd(), law.mean()
-        return Numbers.of(sd.value**2 + (action - mean.value) ** 2, 2 * (sd.value * sd.error + np.abs(action - mean.value) * mean.error), sd.code)
+        return Numbers.of(
+            sd.value**2 + (action - mean.value) ** 2,
+            2 * (sd.value * sd.error + np.abs(action - mean.value) * mean.error),
+            sd.code,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +123,9 @@ class Linex(Loss):
     def action(self, law: Law) -> Numbers:
         centre = law.centre()
         found = law.log_expect(lambda theta, element: -self.c * (theta - centre[element]))
-        return Numbers.of(centre - found.value / self.c, found.error / abs(self.c), found.code).without(np.isinf(found.value), Status.INFINITE)
+        return Numbers.of(centre - found.value / self.c, found.error / abs(self.c), found.code).without(
+            np.isinf(found.value), Status.INFINITE
+        )
 
     def expected(self, law: Law, action: Array) -> Numbers:
         best, mean = self.action(law), law.mean()
@@ -130,7 +136,9 @@ class Linex(Loss):
 @np.errstate(all="ignore")
 def _ratio(top: Numbers, bottom: Numbers) -> Numbers:
     value = top.value / bottom.value
-    found = Numbers.of(value, (top.error + np.abs(value) * bottom.error) / np.abs(bottom.value), np.maximum(top.code, bottom.code))
+    found = Numbers.of(
+        value, (top.error + np.abs(value) * bottom.error) / np.abs(bottom.value), np.maximum(top.code, bottom.code)
+    )
     return found.without(np.isinf(top.value) | np.isinf(bottom.value), Status.INFINITE)
 
 
@@ -174,7 +182,9 @@ class Stein(Loss):
         return action / theta - np.log(action / theta) - 1
 
     def action(self, law: Law) -> Numbers:
-        return _ratio(Numbers.of(np.ones(law.size)), law.expect(lambda theta, element: np.where(theta < 0, np.nan, 1 / theta)))
+        return _ratio(
+            Numbers.of(np.ones(law.size)), law.expect(lambda theta, element: np.where(theta < 0, np.nan, 1 / theta))
+        )
 
 
 @dataclass(frozen=True, slots=True)

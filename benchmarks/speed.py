@@ -51,7 +51,9 @@ def peer(adaptation):
 
     def estimates(model, seed):
         options = {} if adaptation == "diag" else {"nuts": {"adaptation": adaptation}}
-        tree = pm.sample(model=model, chains=4, cores=2, random_seed=seed, progressbar=False, nuts_sampler="nutpie", **options)
+        tree = pm.sample(
+            model=model, chains=4, cores=2, random_seed=seed, progressbar=False, nuts_sampler="nutpie", **options
+        )
         pm.find_MAP(model=model, progressbar=False)
         az.summary(tree)
         return az.mean(tree, round_to="none"), az.median(tree, round_to="none")
@@ -78,14 +80,33 @@ def work(side, option, workload, seeds, scale):
         model, start = build(seed, scale), time.perf_counter()
         results = estimates(model, seed)
         times.append(time.perf_counter() - start)
-        found.append([[x for name, known in reference.items() for x in np.ravel(result[name].values / known["sd"])] for result in results])
-    truth = [[x for known in reference.values() for x in np.ravel(np.divide(known[key], known["sd"]))] for key in ("mean", "median")]
-    print(json.dumps({"times": times, "found": found, "truth": truth, "mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}))
+        found.append(
+            [
+                [x for name, known in reference.items() for x in np.ravel(result[name].values / known["sd"])]
+                for result in results
+            ]
+        )
+    truth = [
+        [x for known in reference.values() for x in np.ravel(np.divide(known[key], known["sd"]))]
+        for key in ("mean", "median")
+    ]
+    print(
+        json.dumps(
+            {
+                "times": times,
+                "found": found,
+                "truth": truth,
+                "mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+            }
+        )
+    )
 
 
 def spawn(cache, *arguments):
     environment = os.environ | {"PYTENSOR_FLAGS": f"base_compiledir={cache}/{arguments[0]}", "BAYESPE_CACHE": ""}
-    done = subprocess.run([sys.executable, __file__, "--work", json.dumps(arguments)], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, __file__, "--work", json.dumps(arguments)], env=environment, capture_output=True, text=True
+    )
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
@@ -103,12 +124,20 @@ def repeated(only, scale):
                 sides = [("peer", "diag", workload), ("ours", call, workload)]
                 if scale > 1:
                     small, large = (spawn(cache, *sides[1], [1, 2, 3], size) for size in (1, scale))
-                    print(f"| {title}, {scale} times the size | | {min(small['times']):.3f} s to {min(large['times']):.3f} s | | | {small['mb']:.0f} MB to {large['mb']:.0f} MB |")
+                    print(
+                        f"| {title}, {scale} times the size | | {min(small['times']):.3f} s to {min(large['times']):.3f} s | | | {small['mb']:.0f} MB to {large['mb']:.0f} MB |"
+                    )
                     continue
                 for case, seed in (("empty cache", 1), ("new process, new data", 2)) if number < 2 else ():
                     row(f"{title}, {case}", *(spawn(cache, *side, [seed], 1)["times"][0] for side in sides), 2)
                 theirs, own = (spawn(cache, *side, list(range(3, 9 if number < 4 else 6)), 1) for side in sides)
-                row(f"{title}, repeated", np.median(theirs["times"][1:]), np.median(own["times"][1:]), target, f"{own['mb']:.0f} MB")
+                row(
+                    f"{title}, repeated",
+                    np.median(theirs["times"][1:]),
+                    np.median(own["times"][1:]),
+                    target,
+                    f"{own['mb']:.0f} MB",
+                )
 
 
 def geometric(x, axis=None):
@@ -119,20 +148,35 @@ def posteriordb(folder, seeds):
     """The error is the spread over seeds in posterior sds, as a geometric mean over the parameters."""
     with open(f"{folder}/reference.json") as file:
         names = list(json.load(file))
-    print("\n| Posterior | Peer | bayespe | Ratio | Mean's error: smaller by | Median's | Stated / real error | Farthest from the reference |")
+    print(
+        "\n| Posterior | Peer | bayespe | Ratio | Mean's error: smaller by | Median's | Stated / real error | Farthest from the reference |"
+    )
     print("| --- " * 8 + "|")
     ratios = []
     with tempfile.TemporaryDirectory() as cache:
         for name in names:
-            own, *peers = (spawn(cache, side, option, f"{folder}:{name}", list(range(seeds)), 1) for side, option in (("ours", "fit"), ("peer", "diag"), ("peer", "low_rank")))
+            own, *peers = (
+                spawn(cache, side, option, f"{folder}:{name}", list(range(seeds)), 1)
+                for side, option in (("ours", "fit"), ("peer", "diag"), ("peer", "low_rank"))
+            )
             found, own_time = np.array(own["found"]), np.median(own["times"][1:])
             spread = geometric(found[:, :2].std(axis=0, ddof=1), axis=1)
             their_time = min(np.median(run["times"][1:]) for run in peers)
             their_spread = np.min([geometric(np.std(run["found"], axis=0, ddof=1), axis=1) for run in peers], axis=0)
             ratios.append([their_time / own_time, *(their_spread / spread)])
-            honesty, off = geometric(found[:, 2:].mean(axis=0), axis=1) / spread, np.abs(found[:, :2] - own["truth"]).max()
-            print(f"| {name.split('-')[1]} | {their_time:.2f} s | {own_time:.3f} s | {ratios[-1][0]:.1f}x | {ratios[-1][1]:.0f}x | {ratios[-1][2]:.1f}x | {honesty[0]:.2f}, {honesty[1]:.2f} | {off:.3f} sd |", flush=True)
-    print("| Geometric mean (targets 5, 20, 10) | | | {:.1f}x | {:.0f}x | {:.1f}x | | |".format(*geometric(ratios, axis=0)))
+            honesty, off = (
+                geometric(found[:, 2:].mean(axis=0), axis=1) / spread,
+                np.abs(found[:, :2] - own["truth"]).max(),
+            )
+            print(
+                f"| {name.split('-')[1]} | {their_time:.2f} s | {own_time:.3f} s | {ratios[-1][0]:.1f}x | {ratios[-1][1]:.0f}x | {ratios[-1][2]:.1f}x | {honesty[0]:.2f}, {honesty[1]:.2f} | {off:.3f} sd |",
+                flush=True,
+            )
+    print(
+        "| Geometric mean (targets 5, 20, 10) | | | {:.1f}x | {:.0f}x | {:.1f}x | | |".format(
+            *geometric(ratios, axis=0)
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,9 @@ def small(seed, scale=1):
     x = rng.normal(size=(30 + seed % 20) * scale)
     with pm.Model() as model:
         a, b = pm.StudentT("a", nu=4, mu=0, sigma=5), pm.Laplace("b", 0, 2)
-        pm.StudentT("y", nu=5, mu=a + b * x, sigma=pm.HalfCauchy("sigma", 2), observed=1 + 2 * x + rng.standard_t(5, len(x)))
+        pm.StudentT(
+            "y", nu=5, mu=a + b * x, sigma=pm.HalfCauchy("sigma", 2), observed=1 + 2 * x + rng.standard_t(5, len(x))
+        )
     return model
 
 
@@ -24,7 +26,9 @@ def two(seed, scale=1):
 
 def conjugate(seed, scale=1):
     with pm.Model() as model:
-        pm.Poisson("y", pm.Gamma("rate", 2, 1), observed=np.random.default_rng(seed).poisson(3, (50 + seed % 20) * scale))
+        pm.Poisson(
+            "y", pm.Gamma("rate", 2, 1), observed=np.random.default_rng(seed).poisson(3, (50 + seed % 20) * scale)
+        )
     return model
 
 

@@ -7,7 +7,6 @@ import pymc as pm
 from numpy.typing import ArrayLike
 
 
-
 def model(y: ArrayLike = (1.0,)) -> pm.Model:
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("a") + pm.Normal("b"), 1 / 3, observed=y)

@@ -8,7 +8,6 @@ import pymc as pm
 from numpy.typing import ArrayLike
 
 
-
 def model(y: ArrayLike = (7,), n: ArrayLike = (12,)) -> pm.Model:
     with pm.Model() as model:
         p = pm.Triangular("p", lower=0, c=0.25, upper=0.9)

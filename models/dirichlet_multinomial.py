@@ -8,7 +8,6 @@ import pymc as pm
 from numpy.typing import ArrayLike
 
 
-
 def model(y: ArrayLike = (9, 4, 2, 1)) -> pm.Model:
     counts = np.asarray(y)
     with pm.Model() as model:

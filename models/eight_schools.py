@@ -8,7 +8,6 @@ import pymc as pm
 from numpy.typing import ArrayLike
 
 
-
 def model(y: ArrayLike = (28, 8, -3, 7, -1, 1, 18, 12), sigma: ArrayLike = (15, 10, 16, 11, 9, 11, 10, 18)) -> pm.Model:
     with pm.Model() as model:
         mu, tau = pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5)

@@ -7,7 +7,6 @@ import pymc as pm
 from numpy.typing import ArrayLike
 
 
-
 def model(y: ArrayLike = (12.0, 7.5, 21.0, 9.1), sigma: float = 0.5) -> pm.Model:
     with pm.Model() as model:
         mu = pm.Normal("mu", 2, 1)

@@ -8,7 +8,6 @@ import pymc as pm
 from numpy.typing import ArrayLike
 
 
-
 def model(a: ArrayLike = (1.2, 0.4, 2.1, 1.6, 0.9, 1.8), b: ArrayLike = (0.8, 0.1, 1.9, 1.0, 1.1, 1.5)) -> pm.Model:
     with pm.Model() as model:
         precision = pm.Wishart("precision", nu=4, V=np.eye(2))

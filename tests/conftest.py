@@ -4,5 +4,7 @@ os.environ.setdefault("MPLBACKEND", "agg")
 
 from hypothesis import HealthCheck, settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")

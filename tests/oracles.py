@@ -26,7 +26,11 @@ def by_quad(density, knots):
     """The summaries of an unnormalised density that is smooth between the knots and negligible outside them."""
 
     def area(f, top=np.inf):
-        return sum(integrate.quad(f, a, min(b, top), epsabs=0, epsrel=1e-11, limit=200)[0] for a, b in zip(knots, knots[1:]) if a < top)
+        return sum(
+            integrate.quad(f, a, min(b, top), epsabs=0, epsrel=1e-11, limit=200)[0]
+            for a, b in zip(knots, knots[1:])
+            if a < top
+        )
 
     total = area(density)
     mean = knots[0] + area(lambda x: (x - knots[0]) * density(x)) / total
@@ -43,7 +47,9 @@ def by_grid(log_density, *knots, order=40):
     grid = np.meshgrid(*axes, indexing="ij")
     mass = weights * np.exp(log_density(*grid))
     means = [(mass * x).sum() / mass.sum() for x in grid]
-    return [{"mean": m, "sd": np.sqrt((mass * (x - m) ** 2).sum() / mass.sum())} for m, x in zip(means, grid, strict=True)], np.log(mass.sum())
+    return [
+        {"mean": m, "sd": np.sqrt((mass * (x - m) ** 2).sum() / mass.sum())} for m, x in zip(means, grid, strict=True)
+    ], np.log(mass.sum())
 
 
 def assert_summaries(post, name, truth, tolerance=1e-8, index=()):
@@ -56,11 +62,15 @@ def assert_summaries(post, name, truth, tolerance=1e-8, index=()):
             continue
         found = post.sd(name, error=True) if title == "sd" else post.estimate(LOSSES[title], name)
         got, error = found.value[name].values[index], np.nan_to_num(found.error[name].values[index])
-        allowed = max(tolerance, 1e-4 if title == "map" and post.method != "closed_form" else 1e-6 * (title == "map")) * scale
+        allowed = (
+            max(tolerance, 1e-4 if title == "map" and post.method != "closed_form" else 1e-6 * (title == "map")) * scale
+        )
         allowed = allowed + (ERRORS * error if post.method in ("nuts", "mcmc", "simulation") else 0)
         same = (got == want) | (np.isnan(got) & np.isnan(want))
         with np.errstate(invalid="ignore"):
-            assert np.all(same | (np.abs(got - want) <= allowed + 4e-15 * np.abs(want))), f"{title} of {name} is {got}, not {want}"
+            assert np.all(same | (np.abs(got - want) <= allowed + 4e-15 * np.abs(want))), (
+                f"{title} of {name} is {got}, not {want}"
+            )
 
 
 def correlated(rng, rho, shape):

@@ -15,10 +15,22 @@ FAULTS = {
     "sd 10% too small": (_normal, lambda z: {"x": 0.9 * z[..., 0]}, "too small"),
     "sd 10% too large": (_normal, lambda z: {"x": 1.1 * z[..., 0]}, "too large"),
     "1% clipped from each tail": (_normal, lambda z: {"x": z[..., 0].clip(-2.3263, 2.3263)}, " x "),
-    "1% cut from both tails together": (_normal, lambda z: {"x": special.ndtri(0.005 + 0.99 * special.ndtr(z[..., 0]))}, " x "),
-    "missing Jacobian": (lambda: pm.Gamma("x", 10, 1), lambda z: {"x": stats.gamma(9).ppf(special.ndtr(z[..., 0]))}, "too low"),
+    "1% cut from both tails together": (
+        _normal,
+        lambda z: {"x": special.ndtri(0.005 + 0.99 * special.ndtr(z[..., 0]))},
+        " x ",
+    ),
+    "missing Jacobian": (
+        lambda: pm.Gamma("x", 10, 1),
+        lambda z: {"x": stats.gamma(9).ppf(special.ndtr(z[..., 0]))},
+        "too low",
+    ),
     "lost mode": (lambda: pm.NormalMixture("x", [0.1, 0.9], mu=[-8, 0], sigma=1), lambda z: {"x": z[..., 0]}, "mode"),
-    "lost correlation of 0.5": (lambda: pm.MvNormal("x", np.zeros(2), [[1, 0.5], [0.5, 1]]), lambda z: {"x": z}, "correlation"),
+    "lost correlation of 0.5": (
+        lambda: pm.MvNormal("x", np.zeros(2), [[1, 0.5], [0.5, 1]]),
+        lambda z: {"x": z},
+        "correlation",
+    ),
 }
 
 

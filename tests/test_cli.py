@@ -35,13 +35,17 @@ def run(tmp_path, monkeypatch, capsys):
 
 def test_help_and_the_list_need_no_pymc():
     code = "import sys; from bayespe.cli import main\ntry: main(['--help'])\nexcept SystemExit: main(['models'])\nassert not {'pymc', 'numpy'} & set(sys.modules)"
-    assert "normal_mean" in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
+    assert (
+        "normal_mean" in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
+    )
 
 
 def test_fit_and_exact(run):
     assert "Validation passed" in run("fit normal_mean --seed 1")
     assert run("fit normal_mean --seed 1 --json") == run("fit normal_mean --seed 1 --json")
-    assert run("exact normal_mean --set sigma=1 --set y=1,3 --json")["estimates"]["mu"]["mean"] == pytest.approx(8 / 3, rel=1e-15)
+    assert run("exact normal_mean --set sigma=1 --set y=1,3 --json")["estimates"]["mu"]["mean"] == pytest.approx(
+        8 / 3, rel=1e-15
+    )
 
 
 def test_json_is_strict_and_alone(run):
@@ -55,7 +59,7 @@ SAME = {
     "semicolons": "id;y\na;1,5\nb;2,25\nc;1.000,5\n",
     "one column of decimal commas": "y\n1,5\n2,25\n1000,5\n",
     "tabs": "id\ty\na\t1.5\nb\t2.25\nc\t1,000.5\n",
-    "Excel": "\ufeffWeights, spring\r\n\r\nnote, Y ,\r\ncafé,1.5,\r\n,,\r\n\"a, b\", 2.25,\r\nx,\"1,000.5\",\r\n\r\n",
+    "Excel": '\ufeffWeights, spring\r\n\r\nnote, Y ,\r\ncafé,1.5,\r\n,,\r\n"a, b", 2.25,\r\nx,"1,000.5",\r\n\r\n',
     "Windows": "Größe;y\r\nÄ;1,5\r\né;2,25\r\nñ;1 000,5\r\n".encode("cp1252"),
     "UTF-16": "n\ty\r\né\t1.5\r\nb\t2.25\r\nc\t1000.5\r\n".encode("utf-16"),
     "empty cells": "id,y\na,1.5\nb,\nc,2.25\nd,NA\ne,1000.5\n",
@@ -66,7 +70,9 @@ MEAN = (4 + 4 * 1004.25) / 13
 @pytest.mark.parametrize("name", SAME)
 def test_files_as_people_save_them(run, name):
     found = run("exact normal_mean d.csv --json", d_csv=SAME[name])
-    assert found["estimates"]["mu"]["mean"] == pytest.approx(MEAN) and found["missing"] == {"y": 2 * (name == "empty cells")}
+    assert found["estimates"]["mu"]["mean"] == pytest.approx(MEAN) and found["missing"] == {
+        "y": 2 * (name == "empty cells")
+    }
 
 
 def test_workbooks_and_parquet(run):
@@ -76,7 +82,9 @@ def test_workbooks_and_parquet(run):
         pd.DataFrame({"About": ["nothing"]}).to_excel(book, sheet_name="Notes")
         table.astype(object).replace(2.25, " 2.25").to_excel(book, sheet_name="Data", startrow=2, startcol=1)
     for name in ("d.parquet", "d.xlsx"):
-        assert run(f"exact normal_mean {name} --column y=weight --json")["estimates"]["mu"]["mean"] == pytest.approx(MEAN)
+        assert run(f"exact normal_mean {name} --column y=weight --json")["estimates"]["mu"]["mean"] == pytest.approx(
+            MEAN
+        )
 
 
 def test_a_missing_covariate_drops_its_row(run):
@@ -84,25 +92,28 @@ def test_a_missing_covariate_drops_its_row(run):
     assert found["estimates"]["p"]["mean"] == pytest.approx(4 / 20) and "row 3" in found["notes"][1]
 
 
-@pytest.mark.parametrize(("command", "content", "message"), [
-    ("normal_mean", "a,y\n1,2\n\n1,12 kg\n", "row 4, column 'y': '12 kg' is not a number"),
-    ("normal_mean", "a;y\n1;1.234\n2;2.500\n", "row 2, column 'y'.*--decimal"),
-    ("normal_mean", "a,y\n1,2,5\n", "row 2 has more cells"),
-    ("normal_mean", "a,y\nx,1\nz,2\nTotal,3\n", "row 4: 'Total'"),
-    ("normal_mean", "a,weight\n1,2\n", "needs 'y'.*a, weight"),
-    ("normal_mean", "y,y\n1,2\n", "2 columns named 'y'"),
-    ("normal_mean", "", "empty"),
-    ("normal_mean", "y\n", "no rows"),
-    ("normal_mean", "y\n1\ninf\n", "row 3.*finite"),
-    ("beta_binomial", "y\n1\n2\n3\n", "needs 'n'"),
-    ("gamma_poisson", "y\n1\n2.5\n", "row 3, column 'y': 2.5 is not a whole number"),
-    ("beta_binomial", "y,n\n1,3\n2,4.5\n", "row 3, column 'n'.* 4.5.*whole number"),
-    ("beta_binomial", "y,n\n1,3\n5,4\n", "row 3.*outside the support"),
-    ("normal_mean --set sd=1", "y\n1\n", "no argument 'sd'"),
-    ("normal_mean --csv d.csv", "y\n1\n", "replace an input"),
-    ("normal_man", "", "Did you mean normal_mean"),
-    ("none.py", "", "no file"),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("command", "content", "message"),
+    [
+        ("normal_mean", "a,y\n1,2\n\n1,12 kg\n", "row 4, column 'y': '12 kg' is not a number"),
+        ("normal_mean", "a;y\n1;1.234\n2;2.500\n", "row 2, column 'y'.*--decimal"),
+        ("normal_mean", "a,y\n1,2,5\n", "row 2 has more cells"),
+        ("normal_mean", "a,y\nx,1\nz,2\nTotal,3\n", "row 4: 'Total'"),
+        ("normal_mean", "a,weight\n1,2\n", "needs 'y'.*a, weight"),
+        ("normal_mean", "y,y\n1,2\n", "2 columns named 'y'"),
+        ("normal_mean", "", "empty"),
+        ("normal_mean", "y\n", "no rows"),
+        ("normal_mean", "y\n1\ninf\n", "row 3.*finite"),
+        ("beta_binomial", "y\n1\n2\n3\n", "needs 'n'"),
+        ("gamma_poisson", "y\n1\n2.5\n", "row 3, column 'y': 2.5 is not a whole number"),
+        ("beta_binomial", "y,n\n1,3\n2,4.5\n", "row 3, column 'n'.* 4.5.*whole number"),
+        ("beta_binomial", "y,n\n1,3\n5,4\n", "row 3.*outside the support"),
+        ("normal_mean --set sd=1", "y\n1\n", "no argument 'sd'"),
+        ("normal_mean --csv d.csv", "y\n1\n", "replace an input"),
+        ("normal_man", "", "Did you mean normal_mean"),
+        ("none.py", "", "no file"),
+    ],
+)
 def test_bad_input(run, command, content, message):
     model, _, options = command.partition(" ")
     assert re.search(message, run(f"exact {model} d.csv {options}", 2, d_csv=content))
@@ -122,29 +133,49 @@ def test_limits(run, monkeypatch):
 
 
 def test_outputs_keep_text_as_text(run):
-    run("fit segments d.csv --seed 1 --report r.html --csv o.csv --save p.nc", d_csv="segment,y,n\n<script>alert(1)</script>,1,9\n$\\oops$,2,9\n")
+    run(
+        "fit segments d.csv --seed 1 --report r.html --csv o.csv --save p.nc",
+        d_csv="segment,y,n\n<script>alert(1)</script>,1,9\n$\\oops$,2,9\n",
+    )
     with open("r.html", encoding="utf-8") as file:
         page = file.read()
-    assert "<script" not in page and "&lt;script&gt;" in page and page.count("data:image/png") == 2 and "Seed 1" in page and "://" not in page
+    assert (
+        "<script" not in page
+        and "&lt;script&gt;" in page
+        and page.count("data:image/png") == 2
+        and "Seed 1" in page
+        and "://" not in page
+    )
     assert bpe.load("p.nc").mean()["p"].sizes == {"segment": 2}
     run("exact beta_binomial d.csv --by shop --csv o.csv", d_csv="shop,y,n\n=cmd(),1,9\n-5,2,9\n@a,2,9\n")
     with open("o.csv", encoding="utf-8-sig") as file:
         assert [row[0] for row in csv.reader(file)] == ["shop", "'=cmd()", "-5", "'@a"]
 
 
-GROUPS = "shop,y,n\n" + "".join(f"{'007 7 b'.split()[i % 3]},{i % 4},{5 + i}\n" for i in range(12))
+GROUPS = "shop,y,n\n" + "".join(f"{['007', '7', 'b'][i % 3]},{i % 4},{5 + i}\n" for i in range(12))
 
 
 def test_by_group(run):
     rows = run("fit beta_binomial d.csv --by Shop --json", d_csv=GROUPS + "bad,9,2\n")["estimates"]
-    assert [(row["Shop"], row["mean"]) for row in rows] == [("007", 7 / 40), ("7", 7 / 44), ("b", 7 / 48), ("bad", None)]
+    assert [(row["Shop"], row["mean"]) for row in rows] == [
+        ("007", 7 / 40),
+        ("7", 7 / 44),
+        ("b", 7 / 48),
+        ("bad", None),
+    ]
 
 
 def test_by_group_when_the_model_computes_with_a_column(run):
     source = "import pymc as pm\ndef model(y, n):\n    with pm.Model() as m:\n        pm.Poisson('y', pm.Gamma('rate', 1, 1) * n, observed=y)\n    return m\n"
-    assert [row["mean"] for row in run("exact m.py d.csv --by shop --json", d_csv=GROUPS, m_py=source)["estimates"]] == pytest.approx([7 / 39, 7 / 43, 7 / 47])
-    with LocalCluster(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, silence_logs=50) as cluster:
-        assert run(f"exact m.py d.csv --by shop --json --scheduler {cluster.scheduler_address}")["estimates"][0]["mean"] == pytest.approx(7 / 39)
+    assert [
+        row["mean"] for row in run("exact m.py d.csv --by shop --json", d_csv=GROUPS, m_py=source)["estimates"]
+    ] == pytest.approx([7 / 39, 7 / 43, 7 / 47])
+    with LocalCluster(
+        n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, silence_logs=50
+    ) as cluster:
+        assert run(f"exact m.py d.csv --by shop --json --scheduler {cluster.scheduler_address}")["estimates"][0][
+            "mean"
+        ] == pytest.approx(7 / 39)
 
 
 def test_risk(run):
@@ -159,10 +190,16 @@ def test_validate_reads_each_format(run):
     for number, chain in enumerate(draws):
         rows = "\n".join(",".join(map(str, [-1, *row])) for row in chain)
         with open(f"stan{number}.csv", "w") as file:
-            file.write(f"# model = m\nlp__,p.1,p.2,p.3,p.4\n0,9,9,9,9\n# Adaptation terminated\n# Step size = 1\n{rows}\n# Elapsed\n")
-    plain = pd.DataFrame(draws.reshape(-1, 4), columns=[f"p[{i}]" for i in range(4)]).assign(chain=np.repeat([0, 1], 1500))
+            file.write(
+                f"# model = m\nlp__,p.1,p.2,p.3,p.4\n0,9,9,9,9\n# Adaptation terminated\n# Step size = 1\n{rows}\n# Elapsed\n"
+            )
+    plain = pd.DataFrame(draws.reshape(-1, 4), columns=[f"p[{i}]" for i in range(4)]).assign(
+        chain=np.repeat([0, 1], 1500)
+    )
     plain.to_csv("plain.csv", sep=";", decimal=",")
-    results = [run(f"validate dirichlet_multinomial {files} --json") for files in ("d.nc", "stan0.csv stan1.csv", "plain.csv")]
+    results = [
+        run(f"validate dirichlet_multinomial {files} --json") for files in ("d.nc", "stan0.csv stan1.csv", "plain.csv")
+    ]
     assert results[0] == results[1] == results[2] and results[0]["verdict"] == "passed"
     assert "too" in run("validate dirichlet_multinomial d.nc --set y=5,4,2,1 --plot v.png", 1)
     plain.head(30).to_csv("short.csv")

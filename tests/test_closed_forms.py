@@ -29,7 +29,9 @@ def gaussian(precision, shift):
 
 def test_normal_mean_is_shown_as_a_weighted_average():
     y = np.array(catalogue.builder("normal_mean").__defaults__[0])
-    assert f"0.96 x sample mean {y.mean():.6g} + 0.04 x prior mean 4" in str(bpe.exact(catalogue.builder("normal_mean")()))
+    assert f"0.96 x sample mean {y.mean():.6g} + 0.04 x prior mean 4" in str(
+        bpe.exact(catalogue.builder("normal_mean")())
+    )
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,9 @@ def test_hierarchy_is_the_same_centred_or_not():
         pm.Normal("y", pm.Normal("theta", pm.Normal("mu", 0, 5), 2, shape=4)[group], 1, observed=Y)
 
     def not_centred():
-        pm.Normal("y", pm.Deterministic("theta", pm.Normal("mu", 0, 5) + 2 * pm.Normal("z", shape=4))[group], 1, observed=Y)
+        pm.Normal(
+            "y", pm.Deterministic("theta", pm.Normal("mu", 0, 5) + 2 * pm.Normal("z", shape=4))[group], 1, observed=Y
+        )
 
     design = np.eye(4)[group]
     truth = gaussian(np.linalg.inv(25 + 4 * np.eye(4)) + design.T @ design, design.T @ Y)
@@ -95,14 +99,19 @@ def test_hierarchy_is_the_same_centred_or_not():
         assert_summaries(closed(declare), "theta", truth | {"log_evidence": evidence})
 
 
-@pytest.mark.parametrize("walk", [
-    lambda: pm.GaussianRandomWalk("x", sigma=0.5, init_dist=pm.Normal.dist(0, 0.5), shape=9),
-    lambda: pm.Deterministic("x", pt.cumsum(pm.Normal("steps", 0, 0.5, shape=9))),
-    lambda: pm.AR("x", rho=[1.0], sigma=0.5, init_dist=pm.Normal.dist(0, 0.5), shape=9),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    "walk",
+    [
+        lambda: pm.GaussianRandomWalk("x", sigma=0.5, init_dist=pm.Normal.dist(0, 0.5), shape=9),
+        lambda: pm.Deterministic("x", pt.cumsum(pm.Normal("steps", 0, 0.5, shape=9))),
+        lambda: pm.AR("x", rho=[1.0], sigma=0.5, init_dist=pm.Normal.dist(0, 0.5), shape=9),
+    ],
+)
 def test_random_walk(walk):
     cov = 0.25 * np.minimum.outer(np.arange(1, 10), np.arange(1, 10))
-    assert_summaries(closed(lambda: pm.Normal("y", walk(), 1, observed=Y)), "x", gaussian(np.linalg.inv(cov) + np.eye(9), Y))
+    assert_summaries(
+        closed(lambda: pm.Normal("y", walk(), 1, observed=Y)), "x", gaussian(np.linalg.inv(cov) + np.eye(9), Y)
+    )
 
 
 @pytest.mark.parametrize("rows", [6, 2000])
@@ -112,12 +121,21 @@ def test_wishart(known_mean, rows):
 
     def declare():
         precision = pm.Wishart("precision", nu=5, V=v)
-        pm.MvNormal("y", np.zeros(2) if known_mean else pm.MvNormal("mu", np.zeros(2), tau=2 * precision), tau=precision, observed=y)
+        pm.MvNormal(
+            "y",
+            np.zeros(2) if known_mean else pm.MvNormal("mu", np.zeros(2), tau=2 * precision),
+            tau=precision,
+            observed=y,
+        )
 
     centre = y.sum(axis=0) / (rows + 2) * (not known_mean)
     truth = stats.wishart(5 + rows, np.linalg.inv(np.linalg.inv(v) + y.T @ y - (rows + 2) * np.outer(centre, centre)))
     post = closed(declare)
-    assert_summaries(post, "precision", {"mean": truth.mean(), "sd": np.sqrt(truth.var()), "map": truth.mode() + truth.scale * (not known_mean)})
+    assert_summaries(
+        post,
+        "precision",
+        {"mean": truth.mean(), "sd": np.sqrt(truth.var()), "map": truth.mode() + truth.scale * (not known_mean)},
+    )
     below = (truth.rvs(100_000, random_state=1) < post.median()["precision"].values).mean(axis=0)
     assert np.abs(below - 0.5).max() < 5 * 0.5 / np.sqrt(100_000)
 
@@ -136,28 +154,51 @@ def test_mixture_of_different_supports():
     def density(p):
         return (0.5 * stats.uniform.pdf(p, 0.1, 0.1) + 0.5 * stats.uniform.pdf(p, 0.6, 0.3)) * stats.binom.pmf(3, 8, p)
 
-    post = closed(lambda: pm.Binomial("y", 8, pm.Mixture("p", [0.5, 0.5], [pm.Uniform.dist(0.1, 0.2), pm.Uniform.dist(0.6, 0.9)]), observed=3))
+    post = closed(
+        lambda: pm.Binomial(
+            "y", 8, pm.Mixture("p", [0.5, 0.5], [pm.Uniform.dist(0.1, 0.2), pm.Uniform.dist(0.6, 0.9)]), observed=3
+        )
+    )
     assert_summaries(post, "p", by_quad(density, [0.1, 0.2, 0.6, 0.9]) | {"map": 0.2})
 
 
 def test_truncation_far_out_in_the_tail():
     post = closed(lambda: pm.Normal("y", pm.HalfNormal("x", 1), 1, observed=-80))
-    assert_summaries(post, "x", by_quad(lambda x: np.exp(-80 * x - x**2), [0, 0.05, 0.6]) | {"map": 0.0, "log_evidence": np.log(2) + stats.norm.logpdf(-80, 0, 2**0.5) + special.log_ndtr(-40 * 2**0.5)})
+    assert_summaries(
+        post,
+        "x",
+        by_quad(lambda x: np.exp(-80 * x - x**2), [0, 0.05, 0.6])
+        | {"map": 0.0, "log_evidence": np.log(2) + stats.norm.logpdf(-80, 0, 2**0.5) + special.log_ndtr(-40 * 2**0.5)},
+    )
 
 
 def test_log_transform_cuts_a_normal_prior():
-    post = closed(lambda: pm.Normal("y", pm.Normal("x", transform=pm.distributions.transforms.log, initval=1), 1, observed=0.0))
-    assert_summaries(post, "x", of(stats.halfnorm(scale=0.5**0.5), 0.0) | {"log_evidence": stats.norm.logpdf(0, 0, 2**0.5) - np.log(2)})
+    post = closed(
+        lambda: pm.Normal("y", pm.Normal("x", transform=pm.distributions.transforms.log, initval=1), 1, observed=0.0)
+    )
+    assert_summaries(
+        post,
+        "x",
+        of(stats.halfnorm(scale=0.5**0.5), 0.0) | {"log_evidence": stats.norm.logpdf(0, 0, 2**0.5) - np.log(2)},
+    )
 
 
 def test_censored_weibull():
     y = np.array([1.0, 2.5, 2.5, 0.4])
-    post = closed(lambda: pm.Censored("y", pm.Weibull.dist(2, pm.Gamma("x", 2, 1) ** -0.5), lower=None, upper=2.5, observed=y))
+    post = closed(
+        lambda: pm.Censored("y", pm.Weibull.dist(2, pm.Gamma("x", 2, 1) ** -0.5), lower=None, upper=2.5, observed=y)
+    )
     assert_summaries(post, "x", of(stats.gamma(4, scale=1 / (1 + (y**2).sum()))))
 
 
 def test_left_censoring_is_not_conjugate():
-    post = bpe.exact(build(lambda: pm.Censored("y", pm.Exponential.dist(pm.Gamma("x", 2, 1)), lower=0.5, upper=None, observed=[0.5, 2.0])))
+    post = bpe.exact(
+        build(
+            lambda: pm.Censored(
+                "y", pm.Exponential.dist(pm.Gamma("x", 2, 1)), lower=0.5, upper=None, observed=[0.5, 2.0]
+            )
+        )
+    )
     assert_summaries(post, "x", by_quad(lambda x: x * np.exp(-x) * -np.expm1(-x / 2) * x * np.exp(-2 * x), [0, 2, 20]))
 
 
@@ -165,7 +206,9 @@ def test_rows_of_dirichlets_by_index():
     start, end = np.array([0, 0, 1, 1, 1]), np.array([2, 1, 1, 1, 0])
     post = closed(lambda: pm.Categorical("y", pm.Dirichlet("p", np.full((2, 3), 2.0))[start], observed=end))
     a = np.array([[2, 3, 3], [3, 4, 2]])
-    assert_summaries(post, "p", of(stats.beta(a, a.sum(axis=1, keepdims=True) - a), (a - 1) / (a - 1).sum(axis=1, keepdims=True)))
+    assert_summaries(
+        post, "p", of(stats.beta(a, a.sum(axis=1, keepdims=True) - a), (a - 1) / (a - 1).sum(axis=1, keepdims=True))
+    )
 
 
 def test_stacked_variables_and_a_deterministic_of_both():
@@ -189,7 +232,12 @@ def test_nested_models_and_labelled_dims():
 
     def labelled():
         rate = pmd.Gamma("rate", 2, 1, dims="site")
-        pmd.Poisson("y", rate, observed=pmd.Data("counts", np.array([[3, 0], [4, 1], [2, 2]]), dims=("day", "site")), dims=("day", "site"))
+        pmd.Poisson(
+            "y",
+            rate,
+            observed=pmd.Data("counts", np.array([[3, 0], [4, 1], [2, 2]]), dims=("day", "site")),
+            dims=("day", "site"),
+        )
 
     post = closed(nested)
     assert_summaries(post, "plant::rate", of(stats.gamma(9, scale=1 / 3)))
@@ -202,7 +250,12 @@ def test_nested_models_and_labelled_dims():
 def test_missing_values():
     post = closed(lambda: pm.Poisson("y", pm.Gamma("rate", 2.5, 1), observed=[3, np.nan, 4]))
     assert_summaries(post, "rate", of(stats.gamma(9.5, scale=1 / 3)))
-    assert_summaries(post, "y_unobserved", of(stats.nbinom(9.5, 0.75)) | {"log_evidence": np.log(stats.gamma(2.5).expect(lambda r: stats.poisson.pmf([3, 4], r).prod()))})
+    assert_summaries(
+        post,
+        "y_unobserved",
+        of(stats.nbinom(9.5, 0.75))
+        | {"log_evidence": np.log(stats.gamma(2.5).expect(lambda r: stats.poisson.pmf([3, 4], r).prod()))},
+    )
     joint = {k: (8.5 + k) * np.log((8.5 + k) / 4) - (8.5 + k) - special.gammaln(k + 1) for k in range(9)}
     k = max(joint, key=joint.get)
     assert post.map()["y"].values.tolist() == [3, k, 4] and post.map()["rate"] == pytest.approx((8.5 + k) / 4)
@@ -219,13 +272,16 @@ def test_replaced_data_may_differ_in_length_and_have_gaps():
     assert model["t"].get_value().tolist() == [1, 2] and bpe.exact(model).mean()["rate"] == 1
 
 
-@pytest.mark.parametrize("likelihood", [
-    lambda x, y: pm.Truncated("y", pm.Gamma.dist(2, x), upper=9, observed=y),
-    lambda x, y: pm.Censored("y", pm.Exponential.dist(x), lower=None, upper=3, observed=y),
-    lambda x, y: pm.Mixture("y", [0.5, 0.5], [pm.Exponential.dist(x), pm.Exponential.dist(1)], observed=y),
-    lambda x, y: pm.NormalMixture("y", [0.5, 0.5], mu=pt.stack([x, 0]), sigma=1, observed=y),
-    lambda x, y: pm.CustomDist("y", x, dist=lambda x, size: pm.math.exp(pm.Normal.dist(x, size=size)), observed=y),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        lambda x, y: pm.Truncated("y", pm.Gamma.dist(2, x), upper=9, observed=y),
+        lambda x, y: pm.Censored("y", pm.Exponential.dist(x), lower=None, upper=3, observed=y),
+        lambda x, y: pm.Mixture("y", [0.5, 0.5], [pm.Exponential.dist(x), pm.Exponential.dist(1)], observed=y),
+        lambda x, y: pm.NormalMixture("y", [0.5, 0.5], mu=pt.stack([x, 0]), sigma=1, observed=y),
+        lambda x, y: pm.CustomDist("y", x, dist=lambda x, size: pm.math.exp(pm.Normal.dist(x, size=size)), observed=y),
+    ],
+)
 @pytest.mark.parametrize("y", [[1.5], [0.4, 3.0, 1.1, 2.0, 0.2]])
 def test_replaced_data_are_as_if_declared(likelihood, y):
     replaced = bpe.exact(build(lambda: likelihood(pm.Gamma("x", 2, 2), [1.0, 2.0])), data={"y": y})
@@ -234,7 +290,9 @@ def test_replaced_data_are_as_if_declared(likelihood, y):
 
 
 def test_update_is_exact():
-    post = bpe.exact(build(lambda: pm.Binomial("y", pm.Data("n", 20), pm.Beta("p", 2, 2), observed=1))).update({"y": 30, "n": 40})
+    post = bpe.exact(build(lambda: pm.Binomial("y", pm.Data("n", 20), pm.Beta("p", 2, 2), observed=1))).update(
+        {"y": 30, "n": 40}
+    )
     assert post.mean()["p"] == 0.515625 and post.update({"y": 0, "n": 2}).mean()["p"] == 0.5
 
 

@@ -36,21 +36,45 @@ def assert_is_pymcs_density(model):
     value, slope = density(u, jacobian=False)
     points = density.space.constrain(u)
     logp = remove_value_transforms(model).compile_logp(mode="FAST_COMPILE")
-    truth = [logp({name: x[:, i].reshape(density.space.spec.shape(name)) for name, x in points.items()}) for i in range(4)]
+    truth = [
+        logp({name: x[:, i].reshape(density.space.spec.shape(name)) for name, x in points.items()}) for i in range(4)
+    ]
     assert np.ptp(value - truth) < 1e-9 * (1 + np.abs(truth).max())
     steps = 1e-6 * np.eye(density.dim)
-    assert slope[0] == pytest.approx((density(u[0] + steps, False)[0] - density(u[0] - steps, False)[0]) / 2e-6, rel=1e-4, abs=1e-5)
+    assert slope[0] == pytest.approx(
+        (density(u[0] + steps, False)[0] - density(u[0] - steps, False)[0]) / 2e-6, rel=1e-4, abs=1e-5
+    )
 
 
 def variant(y=(1.0, 2.0, 0.5), scale=2.0, power=2, shape=(), lower=None, dtype=float, index=0):
     def declare():
-        x = pm.Logistic("x", 0.5, scale, shape=shape, transform=lower and pm.distributions.transforms.Interval(lower, None))
-        pm.Laplace("y", (x[index] if shape else x) ** power * np.arange(1, len(y) + 1, dtype=dtype), 1, observed=np.array(y))
+        x = pm.Logistic(
+            "x", 0.5, scale, shape=shape, transform=lower and pm.distributions.transforms.Interval(lower, None)
+        )
+        pm.Laplace(
+            "y", (x[index] if shape else x) ** power * np.arange(1, len(y) + 1, dtype=dtype), 1, observed=np.array(y)
+        )
 
     return build(declare)
 
 
-@pytest.mark.parametrize("change", [{}, {"scale": 3.0}, {"power": 3}, {"y": (4.0,)}, {"y": (4.0, 1, 1, 7)}, {"lower": -2.0}, {"lower": -3.0}, {"dtype": np.int32}, {"shape": (2,)}, {"shape": (3,)}, {"shape": (2,), "index": 1}], ids=str)
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"scale": 3.0},
+        {"power": 3},
+        {"y": (4.0,)},
+        {"y": (4.0, 1, 1, 7)},
+        {"lower": -2.0},
+        {"lower": -3.0},
+        {"dtype": np.int32},
+        {"shape": (2,)},
+        {"shape": (3,)},
+        {"shape": (2,), "index": 1},
+    ],
+    ids=str,
+)
 def test_models_that_differ_in_one_thing_never_share_results(change):
     assert_is_pymcs_density(variant(**change))
 
@@ -76,7 +100,9 @@ assert abs(bpe.fit(gamma_poisson.model(y=[3] * int(sys.argv[2])), seed=1).mean()
 """
 
     def start(*arguments):
-        return subprocess.Popen([sys.executable, "-c", code, *arguments], env=os.environ | {"BAYESPE_CACHE": str(tmp_path)})
+        return subprocess.Popen(
+            [sys.executable, "-c", code, *arguments], env=os.environ | {"BAYESPE_CACHE": str(tmp_path)}
+        )
 
     assert [process.wait() for process in [start("fresh", "2"), start("fresh", "3")]] == [0, 0]
     assert start("cached", "7").wait() == 0
@@ -107,7 +133,9 @@ def likelihoods(n):
         "Poisson": lambda: pm.Poisson("y", pt.exp(a()) * y, observed=group),
         "Bernoulli": lambda: pm.Bernoulli("y", logit_p=a(shape=3)[group], observed=y > 2),
         "regression": lambda: pm.Normal("y", a() + x @ pm.Laplace("b", 0, 1, shape=3), s() * y, observed=y),
-        "groups": lambda: pm.LogNormal("y", a(shape=3)[group] + pm.Normal("b") * x[:, 0], s(shape=3)[group], observed=y),
+        "groups": lambda: pm.LogNormal(
+            "y", a(shape=3)[group] + pm.Normal("b") * x[:, 0], s(shape=3)[group], observed=y
+        ),
         "Gamma": lambda: pm.Gamma("y", s(), pt.exp(a()), observed=y),
         "Beta": lambda: pm.Beta("y", s(), pt.exp(a()), observed=y / (1 + y)),
         "InverseGamma": lambda: pm.InverseGamma("y", s(), pt.exp(a()), observed=y),

@@ -22,7 +22,9 @@ def gamma(a=A, b=B):
 
 
 def huber_action():
-    return optimize.brentq(lambda a: TRUTH.expect(lambda x: np.clip(a - x, -0.5, 0.5), points=[a - 0.5, a + 0.5], ub=40), 1, 5)
+    return optimize.brentq(
+        lambda a: TRUTH.expect(lambda x: np.clip(a - x, -0.5, 0.5), points=[a - 0.5, a + 0.5], ub=40), 1, 5
+    )
 
 
 ACTIONS = {
@@ -77,7 +79,11 @@ def test_confined_actions(loss):
     post = bpe.exact(gamma(7.2, 2))
     assert post.estimate(loss, integer=True).value["x"] == 4
     found = post.estimate(loss, bounds=(None, 2.5))
-    assert found.value["x"] == 2.5 and found.status["x"] == "boundary" and found.expected_loss["x"] == pytest.approx(1.8 + 1.1**2)
+    assert (
+        found.value["x"] == 2.5
+        and found.status["x"] == "boundary"
+        and found.expected_loss["x"] == pytest.approx(1.8 + 1.1**2)
+    )
 
 
 @pytest.mark.parametrize("loss", [losses.Linex(-3), lambda x, a: np.exp(3 * (x - a)) + a])
@@ -92,7 +98,9 @@ def test_a_mean_may_exist_where_its_loss_does_not():
 
 
 def test_spares():
-    model = build(lambda: pm.Poisson("y", pm.Gamma("rate", 1.437, 98819) * pm.Data("hours", [300_000.0]), observed=[13]))
+    model = build(
+        lambda: pm.Poisson("y", pm.Gamma("rate", 1.437, 98819) * pm.Data("hours", [300_000.0]), observed=[13])
+    )
     future = bpe.exact(model).predictive({"hours": [613_200.0]})
     stock = stats.nbinom(14.437, 398819 / (398819 + 613200)).ppf(0.95)
     assert future.estimate(losses.Pinball(0.95)).value["y"] == stock
@@ -103,7 +111,11 @@ def test_spares():
 def test_decide():
     post = bpe.exact(build(lambda: pm.Normal("gain", [0.5, -1.0, 0.0], 1)))
     found = post.decide({"ship": lambda gain: -gain, "hold": 0})
-    assert found.best.values[:2].tolist() == ["ship", "hold"] and found.too_close.values.tolist() == [False, False, True]
+    assert found.best.values[:2].tolist() == ["ship", "hold"] and found.too_close.values.tolist() == [
+        False,
+        False,
+        True,
+    ]
     z = np.array([0.5, 1, 0])
     assert found.value_of_information.values == pytest.approx(stats.norm.pdf(z) - z * stats.norm.sf(z), rel=1e-7)
     assert found.expected_loss.sel(action="ship").values == pytest.approx([-0.5, 1, 0], abs=1e-9)
@@ -116,23 +128,50 @@ def test_decide_from_draws_knows_its_error():
     assert clear.best == "a" and not clear.too_close and "Best: a" in repr(clear)
 
 
-@pytest.mark.parametrize(("function", "shape"), [(lambda p: p[0] - p[1], ()), (lambda p: p.max(), ()), (lambda p: p / p.sum(), (3,)), (lambda p: math.log(p[2]), ())])
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda p: p[0] - p[1], ()),
+        (lambda p: p.max(), ()),
+        (lambda p: p / p.sum(), (3,)),
+        (lambda p: math.log(p[2]), ()),
+    ],
+)
 def test_functions_are_of_one_draw(function, shape):
     post = bpe.exact(build(lambda: pm.Beta("p", [2, 5, 9], 3)))
-    found, draws = post.estimate(losses.Squared(), {"f": function}), np.array([function(p) for p in stats.beta([2, 5, 9], 3).rvs((20_000, 3), random_state=0)])
-    assert found.value["f"].shape == shape and (np.abs(found.value["f"] - draws.mean(axis=0)) < ERRORS * draws.std(axis=0) / 20_000**0.5).all()
+    found, draws = (
+        post.estimate(losses.Squared(), {"f": function}),
+        np.array([function(p) for p in stats.beta([2, 5, 9], 3).rvs((20_000, 3), random_state=0)]),
+    )
+    assert (
+        found.value["f"].shape == shape
+        and (np.abs(found.value["f"] - draws.mean(axis=0)) < ERRORS * draws.std(axis=0) / 20_000**0.5).all()
+    )
 
 
 def test_evidence_depends_on_how_the_data_are_stated():
-    assert bpe.exact(build(lambda: pm.Binomial("y", 10, pm.Uniform("p"), observed=2))).evidence().log == pytest.approx(-np.log(11))
-    assert bpe.exact(build(lambda: pm.Bernoulli("y", pm.Uniform("p"), observed=[1, 1] + [0] * 8))).evidence().log == pytest.approx(-6.204558, abs=1e-6)
+    assert bpe.exact(build(lambda: pm.Binomial("y", 10, pm.Uniform("p"), observed=2))).evidence().log == pytest.approx(
+        -np.log(11)
+    )
+    assert bpe.exact(
+        build(lambda: pm.Bernoulli("y", pm.Uniform("p"), observed=[1, 1] + [0] * 8))
+    ).evidence().log == pytest.approx(-6.204558, abs=1e-6)
 
 
-@pytest.mark.parametrize("call", [
-    lambda post: post.estimate("squared"), lambda post: post.estimate(losses.Squared), lambda post: post.mean("z"),
-    lambda post: post.mean({"f": lambda x, z: x}), lambda post: post.quantile(1.5), lambda post: post.interval(95),
-    lambda post: losses.Pinball(1), lambda post: post.estimate(losses.Squared(), bounds=(2, 1)), lambda post: post.decide({"one": 1}),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda post: post.estimate("squared"),
+        lambda post: post.estimate(losses.Squared),
+        lambda post: post.mean("z"),
+        lambda post: post.mean({"f": lambda x, z: x}),
+        lambda post: post.quantile(1.5),
+        lambda post: post.interval(95),
+        lambda post: losses.Pinball(1),
+        lambda post: post.estimate(losses.Squared(), bounds=(2, 1)),
+        lambda post: post.decide({"one": 1}),
+    ],
+)
 def test_bad_arguments(call):
     with pytest.raises(bpe.InputError):
         call(bpe.exact(gamma()))

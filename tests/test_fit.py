@@ -38,7 +38,10 @@ def test_catalogue(name):
         return
     exact, draws = bpe.exact(model := catalogue.builder(name)()), post.idata["posterior"].to_dataset()
     assert post.validation.verdict == "passed"
-    for method, sampled, truth in (("mean", draws.mean(("chain", "draw")), exact.mean()), ("median", draws.median(("chain", "draw")), exact.median())):
+    for method, sampled, truth in (
+        ("mean", draws.mean(("chain", "draw")), exact.mean()),
+        ("median", draws.median(("chain", "draw")), exact.median()),
+    ):
         assert (abs(sampled - truth) < ERRORS * az.mcse(draws, method=method)).to_dataarray().all()
     first = model.free_RVs[0].name
     assert bpe.validate(draws.assign({first: draws[first] + 0.4 * exact.sd()[first]}), exact).verdict == "failed"
@@ -59,8 +62,12 @@ def test_dims_deterministics_and_arviz():
     assert before == (model.named_vars, model.rvs_to_transforms)
     assert_summaries(post, "wait", of(stats.invgamma([10, 11], scale=[3, 2]), [1 / 3, 1 / 5]))
     assert post.mean()["wait"].dims == ("site",) and post.summary().index[1] == "rate[south]"
-    assert post.quantile([0.1, 0.9])["rate"].sel(site="north", quantile=0.9) == pytest.approx(stats.gamma(10, scale=1 / 3).ppf(0.9), abs=0.02)
-    assert "rate[north]" in az.summary(post.idata).index and "rate[north]" in post._repr_html_() and "passed" in str(post)
+    assert post.quantile([0.1, 0.9])["rate"].sel(site="north", quantile=0.9) == pytest.approx(
+        stats.gamma(10, scale=1 / 3).ppf(0.9), abs=0.02
+    )
+    assert (
+        "rate[north]" in az.summary(post.idata).index and "rate[north]" in post._repr_html_() and "passed" in str(post)
+    )
     assert az.loo(post.idata).elpd < 0
     for plot in (az.plot_trace, az.plot_rank, az.plot_energy, az.plot_prior_posterior):
         assert plot(post.idata).viz["figure"].item().axes
@@ -71,7 +78,9 @@ def test_intervals():
     truth, post = stats.gamma(3, scale=1 / 2.6), bpe.exact(catalogue.builder("gamma_exponential")())
     assert post.interval(0.9)["rate"].values == pytest.approx(truth.interval(0.9))
     low, high = post.interval(0.9, "hdi")["rate"].values
-    assert truth.cdf(high) - truth.cdf(low) == pytest.approx(0.9) and truth.pdf(low) == pytest.approx(truth.pdf(high), rel=1e-5)
+    assert truth.cdf(high) - truth.cdf(low) == pytest.approx(0.9) and truth.pdf(low) == pytest.approx(
+        truth.pdf(high), rel=1e-5
+    )
 
 
 def test_ctrl_c_returns_nothing():
@@ -84,11 +93,17 @@ def test_ctrl_c_returns_nothing():
 
 def test_a_lost_mode_gives_way_to_the_exact_posterior():
     post = fitted(lambda: pm.Mixture("x", [0.3, 0.7], [pm.Normal.dist(-30, 1), pm.Normal.dist(30, 1)]))
-    assert post.method == "closed_form" and post.validation.verdict != "passed" and post.mean()["x"] == pytest.approx(12)
+    assert (
+        post.method == "closed_form" and post.validation.verdict != "passed" and post.mean()["x"] == pytest.approx(12)
+    )
 
 
 def test_separate_modes_with_no_exact_posterior_are_withheld():
-    post = fitted(lambda: pm.Normal("y", (pm.Normal("x", 0.1, 5, shape=5) + pm.Normal("shift", 0, 0.01)) ** 2, 0.5, observed=np.full(5, 25.0)))
+    post = fitted(
+        lambda: pm.Normal(
+            "y", (pm.Normal("x", 0.1, 5, shape=5) + pm.Normal("shift", 0, 0.01)) ** 2, 0.5, observed=np.full(5, 25.0)
+        )
+    )
     found = post.estimate(bpe.losses.Squared())
     assert found.status["x"] == "unreliable" and np.isnan(found.value["x"]).all() and post.diagnostics.problems
 
@@ -104,8 +119,14 @@ def test_heavy_tails_are_judged_from_the_draws():
 
 @pytest.mark.parametrize("jump", [-np.inf, -0.05])
 def test_control_variates_are_dropped_at_a_wall_or_a_step(jump):
-    post = fitted(lambda: pm.Potential("step", pm.math.switch(pm.Normal("x", shape=4, initval=np.ones(4)).sum() > 0, 0, jump)))
-    assert_summaries(post, "x", {"mean": np.tanh(-jump / 2) / np.sqrt(2 * np.pi), "sd": np.sqrt(1 - np.tanh(-jump / 2) ** 2 / (2 * np.pi))})
+    post = fitted(
+        lambda: pm.Potential("step", pm.math.switch(pm.Normal("x", shape=4, initval=np.ones(4)).sum() > 0, 0, jump))
+    )
+    assert_summaries(
+        post,
+        "x",
+        {"mean": np.tanh(-jump / 2) / np.sqrt(2 * np.pi), "sd": np.sqrt(1 - np.tanh(-jump / 2) ** 2 / (2 * np.pi))},
+    )
 
 
 def test_stated_errors_match_the_spread_over_seeds():
@@ -121,7 +142,12 @@ def test_stated_errors_match_the_spread_over_seeds():
 def test_a_funnel():
     y = np.array([-1.0, 0.5, 1.0, 0.2])
     post = fitted(lambda: pm.Normal("y", pm.Normal("effect", 0, pm.HalfNormal("tau"), shape=4), 1, observed=y))
-    assert_summaries(post, "tau", by_quad(lambda t: 2 * stats.norm.pdf(t) * stats.norm.pdf(y, 0, np.hypot(1, t)).prod(), [0, 1, 9]) | {"map": np.nan})
+    assert_summaries(
+        post,
+        "tau",
+        by_quad(lambda t: 2 * stats.norm.pdf(t) * stats.norm.pdf(y, 0, np.hypot(1, t)).prod(), [0, 1, 9])
+        | {"map": np.nan},
+    )
 
 
 def test_lasso_mode_is_exactly_sparse():
@@ -139,7 +165,9 @@ def test_mode_in_many_dimensions(size):
     y = np.linspace(-2, 2, size)
     post = fitted(lambda: pm.Normal("y", pm.Logistic("m", 3, 1) + pm.Normal("x", shape=size), 1, observed=y), draws=300)
     m = optimize.brentq(lambda m: np.tanh((m - 3) / 2) + size * m / 2, -5, 5)
-    assert post.map()["m"] == pytest.approx(m, abs=1e-4) and post.map()["x"].values == pytest.approx((y - m) / 2, abs=1e-3)
+    assert post.map()["m"] == pytest.approx(m, abs=1e-4) and post.map()["x"].values == pytest.approx(
+        (y - m) / 2, abs=1e-3
+    )
 
 
 def test_discrete_variables():
@@ -160,11 +188,21 @@ def test_precision():
 def test_bridge_sampling_on_six_parameters():
     """The HalfNormal noise prior blocks the closed form; the coefficients integrate out by hand."""
     post = fitted(lambda: pm.Normal("y", X @ pm.Normal("b", 0, 2, shape=5), pm.HalfNormal("sigma", 2), observed=Y))
-    truth = by_quad(lambda s: stats.halfnorm.pdf(s, scale=2) * stats.multivariate_normal(np.zeros(40), 4 * X @ X.T + s**2 * np.eye(40)).pdf(Y), [0.3, 1, 4])
+    truth = by_quad(
+        lambda s: (
+            stats.halfnorm.pdf(s, scale=2)
+            * stats.multivariate_normal(np.zeros(40), 4 * X @ X.T + s**2 * np.eye(40)).pdf(Y)
+        ),
+        [0.3, 1, 4],
+    )
     found = post.evidence()
-    assert found.method == "bridge sampling" and abs(found.log - truth["log_evidence"]) < min(0.03, ERRORS * found.error)
+    assert found.method == "bridge sampling" and abs(found.log - truth["log_evidence"]) < min(
+        0.03, ERRORS * found.error
+    )
     rival = bpe.exact(build(lambda: pm.Normal("y", pm.Normal("m"), 2, observed=Y)))
-    assert post.bayes_factor(rival).log == pytest.approx(found.log - stats.multivariate_normal(np.zeros(40), 1 + 4 * np.eye(40)).logpdf(Y))
+    assert post.bayes_factor(rival).log == pytest.approx(
+        found.log - stats.multivariate_normal(np.zeros(40), 1 + 4 * np.eye(40)).logpdf(Y)
+    )
 
 
 def test_bridge_sampling_on_a_simplex():
@@ -181,34 +219,51 @@ def test_no_evidence_under_an_improper_prior():
 def test_predictive_from_draws_with_new_covariates():
     post = fitted(lambda: pm.Laplace("y", pm.Data("X", X) @ pm.Normal("b", shape=5), 1, observed=Y))
     new = post.predictive({"X": np.eye(5)[:2]})
-    assert_summaries(new, "y", {"mean": post.mean()["b"].values[:2], "sd": np.sqrt(2 + post.sd()["b"].values[:2] ** 2)}, 0.003)
+    assert_summaries(
+        new, "y", {"mean": post.mean()["b"].values[:2], "sd": np.sqrt(2 + post.sd()["b"].values[:2] ** 2)}, 0.003
+    )
 
 
-@pytest.mark.parametrize(("declare", "message"), [
-    (lambda: pm.Poisson("y", pm.Gamma("r", 1, 1), observed=[1, 2, -3, -4]), r"y\[2\] is -3"),
-    (lambda: pm.Normal("y", pm.Normal("m"), observed=[[0, 1], [np.inf, 2]]), r"y\[1, 0\] is inf"),
-    (lambda: pm.Bernoulli("y", pm.Beta("p", 1, 1), observed=[0, 2]), r"y\[1\] is 2"),
-    (lambda: pm.Categorical("y", pm.Dirichlet("p", np.ones(3)), observed=[0, 3]), r"y\[1\] is 3"),
-    (lambda: pm.Multinomial("y", 4, pm.Dirichlet("p", np.ones(2)), observed=[[2, 2], [1, 1]]), r"y\[1\]"),
-    (lambda: pm.LogNormal("y", pm.Normal("m"), observed=[1.0, 0.0]), r"y\[1\] is 0"),
-    (lambda: pm.Uniform("y", 0, pm.Uniform("top", 0, 5), observed=[1.0, 6.0]), r"y\[1\] is 6"),
-    (lambda: pm.Mixture("y", [0.5, 0.5], [pm.Poisson.dist(pm.Gamma("r", 1, 1)), pm.Poisson.dist(2)], observed=[1, -1]), r"y\[1\] is -1"),
-    (lambda: pm.Poisson("y", pm.Gamma("r", 1, 1) * np.array([1.0, 0.0]), observed=[1, 2]), r"y\[1\] is 2"),
-    (lambda: pm.Poisson("y", pm.Gamma("r", 1, 1), observed=pm.Data("counts", [1.0, 2.5])), r"y\[1\] is 2.5"),
-    (lambda: pm.Normal("y", pm.Normal("b") * np.array([1, np.nan]), observed=[1, 2]), "'y'.*NaN"),
-    (lambda: pm.Normal("y", pm.Normal("m"), -1, observed=[1]), "'y'"),
-    (lambda: pm.Normal("y", 0, 1, observed=[1]), "no free variable"),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("declare", "message"),
+    [
+        (lambda: pm.Poisson("y", pm.Gamma("r", 1, 1), observed=[1, 2, -3, -4]), r"y\[2\] is -3"),
+        (lambda: pm.Normal("y", pm.Normal("m"), observed=[[0, 1], [np.inf, 2]]), r"y\[1, 0\] is inf"),
+        (lambda: pm.Bernoulli("y", pm.Beta("p", 1, 1), observed=[0, 2]), r"y\[1\] is 2"),
+        (lambda: pm.Categorical("y", pm.Dirichlet("p", np.ones(3)), observed=[0, 3]), r"y\[1\] is 3"),
+        (lambda: pm.Multinomial("y", 4, pm.Dirichlet("p", np.ones(2)), observed=[[2, 2], [1, 1]]), r"y\[1\]"),
+        (lambda: pm.LogNormal("y", pm.Normal("m"), observed=[1.0, 0.0]), r"y\[1\] is 0"),
+        (lambda: pm.Uniform("y", 0, pm.Uniform("top", 0, 5), observed=[1.0, 6.0]), r"y\[1\] is 6"),
+        (
+            lambda: pm.Mixture(
+                "y", [0.5, 0.5], [pm.Poisson.dist(pm.Gamma("r", 1, 1)), pm.Poisson.dist(2)], observed=[1, -1]
+            ),
+            r"y\[1\] is -1",
+        ),
+        (lambda: pm.Poisson("y", pm.Gamma("r", 1, 1) * np.array([1.0, 0.0]), observed=[1, 2]), r"y\[1\] is 2"),
+        (lambda: pm.Poisson("y", pm.Gamma("r", 1, 1), observed=pm.Data("counts", [1.0, 2.5])), r"y\[1\] is 2.5"),
+        (lambda: pm.Normal("y", pm.Normal("b") * np.array([1, np.nan]), observed=[1, 2]), "'y'.*NaN"),
+        (lambda: pm.Normal("y", pm.Normal("m"), -1, observed=[1]), "'y'"),
+        (lambda: pm.Normal("y", 0, 1, observed=[1]), "no free variable"),
+    ],
+)
 @pytest.mark.parametrize("solve", [bpe.fit, bpe.exact])
 def test_bad_models(solve, declare, message):
     with pytest.raises(bpe.ModelError, match=message):
         solve(build(declare))
 
 
-@pytest.mark.parametrize(("data", "message"), [
-    ({"z": [1]}, "no data named 'z'"), ({"y": [1, 2.5, 0]}, r"y\[1\] is 2.5"), ({"y": [1, 2]}, "do not fit together"),
-    ({"y": [1]}, "shape"), ({"y": ["a", 1, 1]}, "not an array of numbers"), ({"y": [[1, 2, 0]]}, "dimensions"),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"z": [1]}, "no data named 'z'"),
+        ({"y": [1, 2.5, 0]}, r"y\[1\] is 2.5"),
+        ({"y": [1, 2]}, "do not fit together"),
+        ({"y": [1]}, "shape"),
+        ({"y": ["a", 1, 1]}, "not an array of numbers"),
+        ({"y": [[1, 2, 0]]}, "dimensions"),
+    ],
+)
 def test_bad_data(data, message):
     with pytest.raises(bpe.ModelError, match=message):
         bpe.fit(catalogue.builder("beta_binomial")(), data=data)

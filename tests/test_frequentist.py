@@ -22,11 +22,19 @@ def values(estimate):
 @pytest.mark.parametrize("estimator", [bpe.mle, bpe.moments])
 def test_normal(estimator, unit):
     y = Y * unit
-    found = estimator(build(lambda: pm.Normal("y", pm.Normal("mu", 50, 0.1), pm.Deterministic("sd", pm.InverseGamma("var", 9, 1) ** 0.5), observed=y)))
+    found = estimator(
+        build(
+            lambda: pm.Normal(
+                "y", pm.Normal("mu", 50, 0.1), pm.Deterministic("sd", pm.InverseGamma("var", 9, 1) ** 0.5), observed=y
+            )
+        )
+    )
     assert values(found) == pytest.approx([y.mean(), y.var(), y.std()], rel=1e-6)
     assert found.error["mu"] == pytest.approx(y.std() / 7**0.5, rel=1e-3)
     if estimator is bpe.mle:
-        assert [found.error["var"], found.error["sd"]] == pytest.approx([y.var() * (2 / 7) ** 0.5, y.std() / 14**0.5], rel=1e-3)
+        assert [found.error["var"], found.error["sd"]] == pytest.approx(
+            [y.var() * (2 / 7) ** 0.5, y.std() / 14**0.5], rel=1e-3
+        )
 
 
 def test_gamma():
@@ -41,32 +49,46 @@ def test_the_support_is_kept():
     assert found.value["mu"] == 3 and found.status["mu"] == "boundary" and np.isnan(found.error["mu"])
     model = build(lambda: pm.Uniform("y", 0, pm.HalfFlat("top"), observed=Y))
     assert values(bpe.mle(model)) == [5.2]
-    assert values(bpe.moments(build(lambda: pm.Uniform("y", 0, pm.HalfFlat("top"), observed=[1.0, 3.0])))) == pytest.approx([4])
+    assert values(
+        bpe.moments(build(lambda: pm.Uniform("y", 0, pm.HalfFlat("top"), observed=[1.0, 3.0])))
+    ) == pytest.approx([4])
 
 
 def test_regression_in_many_dimensions():
     x = np.random.default_rng(0).normal(size=(50, 10))
     y = x.sum(axis=1) + np.random.default_rng(1).normal(size=50)
-    found, (b, (squares,), *_) = bpe.mle(build(lambda: pm.Normal("y", x @ pm.Laplace("b", 0, 0.1, shape=10), pm.HalfNormal("s"), observed=y))), np.linalg.lstsq(x, y)
+    found, (b, (squares,), *_) = (
+        bpe.mle(build(lambda: pm.Normal("y", x @ pm.Laplace("b", 0, 0.1, shape=10), pm.HalfNormal("s"), observed=y))),
+        np.linalg.lstsq(x, y),
+    )
     assert found.value["b"].values == pytest.approx(b, rel=1e-6)
     assert found.error["b"].values == pytest.approx(np.sqrt(squares / 50 * np.diag(np.linalg.inv(x.T @ x))), rel=1e-3)
 
 
-@pytest.mark.parametrize(("estimator", "declare", "status"), [
-    (bpe.mle, lambda: pm.Bernoulli("y", logit_p=pm.Normal("x"), observed=[1, 1]), "unbounded"),
-    (bpe.mle, lambda: pm.Bernoulli("y", logit_p=pm.Normal("x") + pm.Normal("b") * Y, observed=Y > 2), "unbounded"),
-    (bpe.mle, lambda: pm.Normal("y", pm.Normal("x") + pm.Normal("b"), observed=Y), "not_unique"),
-    (bpe.moments, lambda: pm.Cauchy("y", pm.Normal("x"), 1, observed=Y), "undefined"),
-    (bpe.moments, lambda: pm.NegativeBinomial("y", mu=pm.HalfFlat("x"), alpha=pm.HalfFlat("a"), observed=[3, 4, 3, 4]), "no_solution"),
-    (bpe.moments, lambda: pm.Normal("y", pm.Uniform("x", 5, 9), 1, observed=Y), "no_solution"),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("estimator", "declare", "status"),
+    [
+        (bpe.mle, lambda: pm.Bernoulli("y", logit_p=pm.Normal("x"), observed=[1, 1]), "unbounded"),
+        (bpe.mle, lambda: pm.Bernoulli("y", logit_p=pm.Normal("x") + pm.Normal("b") * Y, observed=Y > 2), "unbounded"),
+        (bpe.mle, lambda: pm.Normal("y", pm.Normal("x") + pm.Normal("b"), observed=Y), "not_unique"),
+        (bpe.moments, lambda: pm.Cauchy("y", pm.Normal("x"), 1, observed=Y), "undefined"),
+        (
+            bpe.moments,
+            lambda: pm.NegativeBinomial("y", mu=pm.HalfFlat("x"), alpha=pm.HalfFlat("a"), observed=[3, 4, 3, 4]),
+            "no_solution",
+        ),
+        (bpe.moments, lambda: pm.Normal("y", pm.Uniform("x", 5, 9), 1, observed=Y), "no_solution"),
+    ],
+)
 def test_no_estimate(estimator, declare, status):
     found = estimator(build(declare))
     assert found.status["x"] == status and np.isnan(found.value["x"])
 
 
 def test_moments_that_say_nothing_are_passed_over():
-    assert values(bpe.moments(build(lambda: pm.Laplace("y", 0, pm.HalfFlat("b"), observed=Y)))) == pytest.approx([np.sqrt((Y**2).mean() / 2)])
+    assert values(bpe.moments(build(lambda: pm.Laplace("y", 0, pm.HalfFlat("b"), observed=Y)))) == pytest.approx(
+        [np.sqrt((Y**2).mean() / 2)]
+    )
 
 
 def test_moments_need_a_common_distribution():
@@ -94,22 +116,41 @@ def binomial(n, a=1.0):
 
 def test_risk_of_several_rules():
     p = np.linspace(0, 1, 21)
-    found = bpe.risk(binomial(16, 2), {"mle": "mle", "bayes": "bayes", "half": lambda y: (y // 2 * 2) / 16 + 2}, Squared(), at={"p": p})
+    found = bpe.risk(
+        binomial(16, 2),
+        {"mle": "mle", "bayes": "bayes", "half": lambda y: (y // 2 * 2) / 16 + 2},
+        Squared(),
+        at={"p": p},
+    )
     assert found.method == "sufficient statistic" and found.dominant is None and ("mle", "half") in found.dominance
     assert found.value[0] == pytest.approx(p * (1 - p) / 16, abs=1e-9) and found.value[1] == pytest.approx(0.01)
-    assert found.bias[1] == pytest.approx((2 - 4 * p) / 20) and found.variance[1] == pytest.approx(16 * p * (1 - p) / 400)
+    assert found.bias[1] == pytest.approx((2 - 4 * p) / 20) and found.variance[1] == pytest.approx(
+        16 * p * (1 - p) / 400
+    )
 
 
 @pytest.mark.parametrize("rule", ["mle", "moments", lambda y: y.mean()])
 def test_risk_of_the_sample_mean(rule):
-    found = bpe.risk(build(lambda: pm.Normal("y", pm.Normal("mu"), 2, observed=Y)), rule, Absolute(), at={"mu": [0.0, 40.3]}, seed=0, simulations=500)
+    found = bpe.risk(
+        build(lambda: pm.Normal("y", pm.Normal("mu"), 2, observed=Y)),
+        rule,
+        Absolute(),
+        at={"mu": [0.0, 40.3]},
+        seed=0,
+        simulations=500,
+    )
     assert (np.abs(found.value - 2 * np.sqrt(2 / np.pi / 7)) < ERRORS * found.error).all()
     assert rule == "moments" or found.error.max() < 1e-3
 
 
 def test_risk_of_a_rate_may_be_infinite():
     def risk(n):
-        return bpe.risk(build(lambda: pm.Exponential("y", pm.Gamma("rate", 1, 1), observed=np.ones(n))), "mle", Squared(), at={"rate": [2.0]}).value
+        return bpe.risk(
+            build(lambda: pm.Exponential("y", pm.Gamma("rate", 1, 1), observed=np.ones(n))),
+            "mle",
+            Squared(),
+            at={"rate": [2.0]},
+        ).value
 
     assert risk(5) == pytest.approx(4 * 7 / 12, rel=1e-6) and risk(2) == np.inf
 
@@ -117,9 +158,24 @@ def test_risk_of_a_rate_may_be_infinite():
 def test_a_rule_that_ignores_the_statistic_is_simulated():
     model = build(lambda: pm.Poisson("y", pm.Gamma("rate", 1, 1), observed=np.zeros(4)))
     found = bpe.risk(model, [lambda y: y[0], "mle"], Squared(), at={"rate": [1.0, 3.0]}, seed=1, simulations=4000)
-    assert found.method == "simulation" and found.dominant == "mle" and (np.abs(found.value - [[1, 3], [0.25, 0.75]]) < ERRORS * found.error).all()
+    assert (
+        found.method == "simulation"
+        and found.dominant == "mle"
+        and (np.abs(found.value - [[1, 3], [0.25, 0.75]]) < ERRORS * found.error).all()
+    )
     with ThreadPoolExecutor(2) as pool:
-        assert (bpe.risk(model, [lambda y: y[0], "mle"], Squared(), at={"rate": [1.0, 3.0]}, seed=1, simulations=4000, executor=pool).value == found.value).all()
+        assert (
+            bpe.risk(
+                model,
+                [lambda y: y[0], "mle"],
+                Squared(),
+                at={"rate": [1.0, 3.0]},
+                seed=1,
+                simulations=4000,
+                executor=pool,
+            ).value
+            == found.value
+        ).all()
 
 
 def test_james_stein():
@@ -162,14 +218,20 @@ def assert_brackets(found, value):
     assert found.converged and found.upper - found.lower < 1e-4 and found.lower - 1e-7 <= value <= found.upper + 1e-7
 
 
-@pytest.mark.parametrize(("m", "value"), [(0.5, 0.1989864336), (1, 0.4495995092), (2, 0.6448008729), (3, 0.7506254421), (4, 0.8150887565)])
+@pytest.mark.parametrize(
+    ("m", "value"), [(0.5, 0.1989864336), (1, 0.4495995092), (2, 0.6448008729), (3, 0.7506254421), (4, 0.8150887565)]
+)
 def test_minimax_bounded_normal_mean(m, value):
     model = build(lambda: pm.Normal("x", pm.Flat("theta"), 1, observed=0.0))
     found = bpe.minimax(model, Squared(), bounds=(-m, m))
     assert_brackets(found, value)
-    assert bpe.risk(model, found.rule, Squared(), at={"theta": np.linspace(-m, m, 41)}).value.max() <= found.upper + 1e-6
+    assert (
+        bpe.risk(model, found.rule, Squared(), at={"theta": np.linspace(-m, m, 41)}).value.max() <= found.upper + 1e-6
+    )
     if m <= 1:
-        assert found.rule(0.7) == pytest.approx(m * np.tanh(m * 0.7), abs=1e-4) and found.prior.index.values == pytest.approx([-m, m])
+        assert found.rule(0.7) == pytest.approx(
+            m * np.tanh(m * 0.7), abs=1e-4
+        ) and found.prior.index.values == pytest.approx([-m, m])
 
 
 @pytest.mark.parametrize("n", [1, 4, 25])

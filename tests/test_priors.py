@@ -6,6 +6,7 @@ import numpy as np
 import preliz as pz
 import pymc as pm
 import pytest
+from bayespe.models import rat_tumours
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import ERRORS, assert_summaries, build, by_quad, of
@@ -13,7 +14,6 @@ from scipy import optimize, special, stats
 
 import bayespe as bpe
 from bayespe import catalogue, priors
-from bayespe.models import rat_tumours
 
 CURVES = {
     "Normal": (lambda x: 7 * np.exp(-((x - 3) ** 2) / 8), {}, stats.norm(3, 2), 3.0),
@@ -42,12 +42,21 @@ def test_from_density(name):
 @pytest.mark.parametrize("y", [20.0, 300.0])
 def test_the_tails_are_kept(y):
     """At 150 the density is exp(-11250), far below what the function can return."""
-    post = bpe.exact(build(lambda: pm.Normal("y", priors.from_density("x", lambda x: np.exp(-(x**2) / 2)), 1, observed=y)))
+    post = bpe.exact(
+        build(lambda: pm.Normal("y", priors.from_density("x", lambda x: np.exp(-(x**2) / 2)), 1, observed=y))
+    )
     assert_summaries(post, "x", of(stats.norm(y / 2, 0.5**0.5), y / 2), 1e-5)
 
 
 def test_a_density_works_everywhere():
-    model = build(lambda: pm.Binomial("y", 10, priors.from_density("p", lambda p: np.where(p < 0.5, 1, 3) * p * (1 - p), lower=0, upper=1), observed=4))
+    model = build(
+        lambda: pm.Binomial(
+            "y",
+            10,
+            priors.from_density("p", lambda p: np.where(p < 0.5, 1, 3) * p * (1 - p), lower=0, upper=1),
+            observed=4,
+        )
+    )
     truth = by_quad(lambda p: (1 if p < 0.5 else 3) * 3 * p * (1 - p) * stats.binom.pmf(4, 10, p), [0, 0.5, 1])
     assert_summaries(bpe.exact(model), "p", truth, 1e-6)
     assert_summaries(bpe.fit(model, seed=1), "p", truth)
@@ -56,7 +65,15 @@ def test_a_density_works_everywhere():
     assert bpe.calibrate(model, simulations=50, seed=1).verdict == "passed"
 
 
-@pytest.mark.parametrize(("f", "message"), [(lambda x: 1 / (1 + abs(x)), "does not integrate"), (np.sin, "negative"), (lambda x: 0 * x, "zero"), ([1, 2], "table")])
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (lambda x: 1 / (1 + abs(x)), "does not integrate"),
+        (np.sin, "negative"),
+        (lambda x: 0 * x, "zero"),
+        ([1, 2], "table"),
+    ],
+)
 def test_bad_densities(f, message):
     with pytest.raises(bpe.InputError, match=message):
         build(lambda: priors.from_density("x", f))
@@ -68,10 +85,16 @@ def test_an_experts_quantiles():
         assert priors.report(priors.from_quantiles("p", {0.25: 0.1, 0.75: 0.2}, pz.Beta())).family == "Beta"
         with pytest.warns(UserWarning, match="nearest"):
             priors.from_quantiles("odd", {0.1: 0, 0.5: 9, 0.9: 10})
-    assert found.parameters == pytest.approx({"alpha": 2.4373, "beta": 54379}, rel=2e-5) and "achieved 0.0001" in str(found)
+    assert found.parameters == pytest.approx({"alpha": 2.4373, "beta": 54379}, rel=2e-5) and "achieved 0.0001" in str(
+        found
+    )
 
 
-@given(st.sampled_from(["gamma", "lognormal", "weibull", "inverse_gamma", "normal"]), st.integers(-9, 9), st.floats(1.001, 300))
+@given(
+    st.sampled_from(["gamma", "lognormal", "weibull", "inverse_gamma", "normal"]),
+    st.integers(-9, 9),
+    st.floats(1.001, 300),
+)
 def test_two_quantiles_are_met_in_any_units(family, power, ratio):
     low = 10.0**power
     post = bpe.exact(build(lambda: priors.from_quantiles("x", {0.1: low, 0.8: low * ratio}, family)))
@@ -85,7 +108,9 @@ def test_from_samples():
         found = priors.report(p := priors.from_samples("p", samples))
         pm.Binomial("y", 20, p, observed=15)
     post = bpe.exact(model)
-    assert found.weights == pytest.approx([0.75, 0.25], abs=0.01) and found.parameters == pytest.approx({"alpha": 10, "beta": 40}, rel=0.2)
+    assert found.weights == pytest.approx([0.75, 0.25], abs=0.01) and found.parameters == pytest.approx(
+        {"alpha": 10, "beta": 40}, rel=0.2
+    )
     assert found.worth == pytest.approx(samples.mean() * (1 - samples.mean()) / samples.var() - 1, rel=0.02)
     assert post.method == "closed_form" and post.component_weights()["p"][1] > 0.99
 
@@ -94,14 +119,20 @@ def test_a_vague_component_takes_over_in_conflict():
     samples = np.random.default_rng(0).gamma(100, 0.01, 300)
     with pm.Model() as model:
         pm.Poisson("y", rate := priors.from_samples("rate", samples, "gamma", robust=0.1), observed=[9] * 5)
-    assert len(priors.report(rate).weights) == 2 and bpe.exact(model).mean()["rate"] == pytest.approx(46 / (5 + 1 / samples.mean()), rel=1e-6)
+    assert len(priors.report(rate).weights) == 2 and bpe.exact(model).mean()["rate"] == pytest.approx(
+        46 / (5 + 1 / samples.mean()), rel=1e-6
+    )
 
 
 def test_empirical_bayes_on_the_rat_tumours():
     y, n = np.array(rat_tumours.TUMOURS), np.array(rat_tumours.RATS)
-    direct = optimize.minimize(lambda z: -stats.betabinom.logpmf(y, n, *np.exp(z)).sum(), [0, 0], method="Nelder-Mead", tol=1e-10)
+    direct = optimize.minimize(
+        lambda z: -stats.betabinom.logpmf(y, n, *np.exp(z)).sum(), [0, 0], method="Nelder-Mead", tol=1e-10
+    )
     (a, b), found = np.exp(direct.x), priors.empirical_bayes(rat_tumours.model())
-    assert found.hyperparameters.to_dataarray().values == pytest.approx([a, b], rel=1e-5) and found.log_evidence == pytest.approx(-direct.fun)
+    assert found.hyperparameters.to_dataarray().values == pytest.approx(
+        [a, b], rel=1e-5
+    ) and found.log_evidence == pytest.approx(-direct.fun)
     assert found.posterior.mean()["p"].values == pytest.approx((a + y) / (a + b + n), rel=1e-5)
 
 
@@ -113,19 +144,26 @@ def test_empirical_bayes_may_pool_completely():
 
 
 def test_update_by_refitting():
-    post = bpe.fit(build(lambda: pm.Bernoulli("y", pm.Beta("p", 2, 2), observed=[1] + [0] * 19)), seed=1).update({"y": [1] * 30 + [0] * 10})
+    post = bpe.fit(build(lambda: pm.Bernoulli("y", pm.Beta("p", 2, 2), observed=[1] + [0] * 19)), seed=1).update(
+        {"y": [1] * 30 + [0] * 10}
+    )
     assert post.method == "nuts"
     assert_summaries(post, "p", of(stats.beta(33, 31)))
 
 
 @pytest.mark.parametrize("mean", [0.5, 2.2])
 def test_conflict(mean):
-    found = bpe.exact(build(lambda: pm.Normal("y", pm.Normal("mu"), 1, observed=mean + np.array([-1, 0, 0, 1])))).conflict()
+    found = bpe.exact(
+        build(lambda: pm.Normal("y", pm.Normal("mu"), 1, observed=mean + np.array([-1, 0, 0, 1])))
+    ).conflict()
     assert abs(found.p_value - 2 * special.ndtr(-mean / 1.25**0.5)) < ERRORS * found.error
 
 
 def test_conflict_that_a_robust_likelihood_would_hide():
-    assert bpe.exact(build(lambda: pm.StudentT("y", nu=3, mu=pm.Normal("mu"), observed=[30.0, 31, 29]))).conflict().p_value < 0.001
+    assert (
+        bpe.exact(build(lambda: pm.StudentT("y", nu=3, mu=pm.Normal("mu"), observed=[30.0, 31, 29]))).conflict().p_value
+        < 0.001
+    )
 
 
 def test_sensitivity_is_exact_where_it_can_be():
@@ -139,9 +177,18 @@ def test_sensitivity_reweights_or_refits():
     def declare(prior=lambda name: pm.Normal(name, 0, 3)):
         pm.Logistic("y", pm.Normal("x", prior("m"), 1, shape=4), 1, observed=[1.0, 2.0, 0.5, 3.0])
 
-    table = bpe.fit(build(declare), seed=1).sensitivity({"far": {"m": pm.Normal.dist(-5, 0.3)}}, powers=[2]).table.xs("m", level="parameter")
+    table = (
+        bpe.fit(build(declare), seed=1)
+        .sensitivity({"far": {"m": pm.Normal.dist(-5, 0.3)}}, powers=[2])
+        .table.xs("m", level="parameter")
+    )
     assert table["route"].tolist() == ["nuts", "reweighted", "nuts"]
-    for row, prior in (("power 2", lambda name: pm.Normal(name, 0, 3 / 2**0.5)), ("far", lambda name: pm.Normal(name, -5, 0.3))):
+    for row, prior in (
+        ("power 2", lambda name: pm.Normal(name, 0, 3 / 2**0.5)),
+        ("far", lambda name: pm.Normal(name, -5, 0.3)),
+    ):
         direct = bpe.fit(build(lambda prior=prior: declare(prior)), seed=2).summary().loc["m"]
-        assert abs(table.loc[row, "mean"] - direct["mean"]) < ERRORS * np.hypot(table.loc[row, "mean_error"], direct["mean_error"])
+        assert abs(table.loc[row, "mean"] - direct["mean"]) < ERRORS * np.hypot(
+            table.loc[row, "mean_error"], direct["mean_error"]
+        )
         assert table.loc[row, "map"] == pytest.approx(direct["map"], abs=1e-4)

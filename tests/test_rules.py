@@ -117,7 +117,12 @@ def assert_agrees_with_quadrature(model, tolerance=1e-6):
     for name, law in joint.laws.items():
         truth = {"mean": law.mean(), "median": law.quantile(0.5), "sd": law.sd()}
         assert (np.abs(post.map()[name].values.ravel() - modes[name].value) <= 1e-4 * law.scale()).all()
-        assert_summaries(post, name, {title: found.value.reshape(post.mean()[name].shape) for title, found in truth.items()}, tolerance)
+        assert_summaries(
+            post,
+            name,
+            {title: found.value.reshape(post.mean()[name].shape) for title, found in truth.items()},
+            tolerance,
+        )
 
 
 @pytest.mark.parametrize("rule", RULES, ids="-".join)
@@ -136,7 +141,11 @@ def test_near_miss_is_not_given_the_formula(rule):
     assert bpe.exact(build(lambda: likelihood(bent(prior())))).method == "quadrature"
 
 
-@pytest.mark.parametrize("rule", [(rule.family, rule.argument) for rule in LIKELIHOODS if rule.argument != "mu" or rule.family != "VonMises"], ids="-".join)
+@pytest.mark.parametrize(
+    "rule",
+    [(rule.family, rule.argument) for rule in LIKELIHOODS if rule.argument != "mu" or rule.family != "VonMises"],
+    ids="-".join,
+)
 def test_predictive_agrees_with_forward_draws(rule):
     prior, likelihood = PAIRS[rule]
     post = bpe.exact(build(lambda: likelihood(prior())))
@@ -146,7 +155,9 @@ def test_predictive_agrees_with_forward_draws(rule):
     for q in (0.2, 0.7):
         cut = predictive.quantile(q)["y"]
         slack = 5 * np.sqrt(q * (1 - q) / 20_000)
-        assert ((drawn <= cut).mean(("chain", "draw")) > q - slack).all() and ((drawn < cut).mean(("chain", "draw")) < q + slack).all()
+        assert ((drawn <= cut).mean(("chain", "draw")) > q - slack).all() and (
+            (drawn < cut).mean(("chain", "draw")) < q + slack
+        ).all()
 
 
 def test_a_wrong_rule_is_caught_by_the_density(monkeypatch):
@@ -159,7 +170,9 @@ def test_a_wrong_rule_is_caught_by_the_density(monkeypatch):
 
 def test_the_manual_lists_exactly_the_rules():
     page = (Path(__file__).parent.parent / "docs" / "closed-forms.md").read_text("utf-8")
-    assert set(re.findall(r"^\| `(\w+)` \| `(\w+)` \|", page, re.M)) == {(rule.family, rule.argument) for rule in PRIORS + LIKELIHOODS}
+    assert set(re.findall(r"^\| `(\w+)` \| `(\w+)` \|", page, re.M)) == {
+        (rule.family, rule.argument) for rule in PRIORS + LIKELIHOODS
+    }
 
 
 shapes, units = st.floats(0.6, 50), st.integers(-9, 9).map(lambda power: 10.0**power)
@@ -171,7 +184,9 @@ def test_gamma_exponential_in_any_units_and_spelling(a, b, y, unit, spelling):
 
     def declare():
         rate = pm.Gamma("x", a, b) if spelling % 2 else pm.Gamma("x", mu=a / b, sigma=a**0.5 / b)
-        pm.Exponential("y", rate, observed=y) if spelling < 2 else pm.Gamma("y", 1, pm.Deterministic("same", rate**2 / rate), observed=y)
+        pm.Exponential("y", rate, observed=y) if spelling < 2 else pm.Gamma(
+            "y", 1, pm.Deterministic("same", rate**2 / rate), observed=y
+        )
 
     truth = stats.gamma(a + len(y), scale=1 / (b + y.sum()))
     assert_summaries(bpe.exact(model := build(declare)), "x", of(truth, (a + len(y) - 1) / (b + y.sum())))
@@ -187,16 +202,30 @@ def test_normal_mean_in_any_units_and_spelling(m, s, y, unit, by_precision):
         pm.Normal("y", (3 * x - x) / 2 if by_precision else x, unit, observed=y)
 
     centre = (m / s**2 / unit + y.sum() / unit**2) / precision
-    evidence = stats.multivariate_normal(np.full(len(y), m), s**2 + np.eye(len(y))).logpdf(y / unit) - len(y) * np.log(unit)
-    assert_summaries(bpe.exact(model := build(declare)), "x", of(stats.norm(centre, precision**-0.5), centre) | {"log_evidence": evidence})
+    evidence = stats.multivariate_normal(np.full(len(y), m), s**2 + np.eye(len(y))).logpdf(y / unit) - len(y) * np.log(
+        unit
+    )
+    assert_summaries(
+        bpe.exact(model := build(declare)),
+        "x",
+        of(stats.norm(centre, precision**-0.5), centre) | {"log_evidence": evidence},
+    )
     assert_agrees_with_quadrature(model)
 
 
 @given(st.floats(0.3, 40), st.floats(0.3, 40), st.integers(2, 10**6), st.floats(0, 1), st.booleans())
 def test_beta_binomial_for_any_counts(a, b, n, share, flipped):
     k = int(np.clip(n * share, 1, n - 1))
-    model = build(lambda: pm.Binomial("y", n, 1 - pm.Beta("x", a, b), observed=n - k) if flipped else pm.Binomial("y", n, pm.Beta("x", a, b), observed=k))
-    truth = of(stats.beta(a + k, b + n - k), (a + k - 1) / (a + b + n - 2)) | {"log_evidence": stats.betabinom(n, a, b).logpmf(k)}
+    model = build(
+        lambda: (
+            pm.Binomial("y", n, 1 - pm.Beta("x", a, b), observed=n - k)
+            if flipped
+            else pm.Binomial("y", n, pm.Beta("x", a, b), observed=k)
+        )
+    )
+    truth = of(stats.beta(a + k, b + n - k), (a + k - 1) / (a + b + n - 2)) | {
+        "log_evidence": stats.betabinom(n, a, b).logpmf(k)
+    }
     assert_summaries(bpe.exact(model), "x", truth)
     assert_agrees_with_quadrature(model)
 

@@ -23,7 +23,9 @@ POSTERIORS = {
     "quadrature": lambda: bpe.exact(catalogue.builder("bioassay")()),
     "validated": lambda: bpe.fit(catalogue.builder("censored_lifetimes")(), seed=1),
     "sampled": lambda: bpe.fit(catalogue.builder("pumps")(), seed=1),
-    "failed validation": lambda: bpe.fit(build(lambda: pm.NormalMixture("x", [0.3, 0.7], mu=[-30, 30], sigma=1)), seed=1),
+    "failed validation": lambda: bpe.fit(
+        build(lambda: pm.NormalMixture("x", [0.3, 0.7], mu=[-30, 30], sigma=1)), seed=1
+    ),
     "predictive": lambda: bpe.exact(catalogue.builder("gamma_poisson")()).predictive(),
     "odd names": lambda: bpe.exact(build(lambda: pm.Normal("größe $\\x$", dims="<b>"), coords={"<b>": ["=1+1", "é"]})),
 }
@@ -69,7 +71,12 @@ def test_version_1_still_opens():
 def test_damaged_and_newer_files(tmp_path):
     whole, path = (FILES / "version_1.nc").read_bytes(), tmp_path / "post.nc"
     values = bpe.load(FILES / "version_1.nc").idata["posterior"]["rate"].values
-    for content in (b"", b"not netCDF", whole[: len(whole) // 2], whole.replace(values[0, 3].tobytes(), np.float64(9).tobytes())):
+    for content in (
+        b"",
+        b"not netCDF",
+        whole[: len(whole) // 2],
+        whole.replace(values[0, 3].tobytes(), np.float64(9).tobytes()),
+    ):
         path.write_bytes(content)
         with pytest.raises(bpe.InputError, match="damaged"):
             bpe.load(path)
@@ -99,5 +106,8 @@ def test_the_picture_shows_the_exact_density_and_the_estimates():
     assert lines["prior"][1] == pytest.approx(stats.gamma(2, scale=1 / 3000).pdf(lines["prior"][0]))
     x, likelihood = lines["likelihood (scaled)"]
     assert x[likelihood.argmax()] == pytest.approx(3 / 4290, rel=0.01) and lines["MAP"][0][0] == pytest.approx(4 / 7290)
-    assert post.validation.plot().axes[0].get_title() == "rate" and post.sensitivity().plot().axes[0].get_xlabel() == "rate"
+    assert (
+        post.validation.plot().axes[0].get_title() == "rate"
+        and post.sensitivity().plot().axes[0].get_xlabel() == "rate"
+    )
     plt.close("all")

@@ -20,7 +20,9 @@ def normals(size):
 def test_correct_chains_pass(rho, size):
     """At a level of 0.01, more than 5 alarms in 100 runs has a chance of 0.0005."""
     post, rng = normals(size), np.random.default_rng(0)
-    verdicts = [bpe.validate({"x": correlated(rng, rho, (4, 1000, size))}, post, alpha=0.01).verdict for _ in range(100)]
+    verdicts = [
+        bpe.validate({"x": correlated(rng, rho, (4, 1000, size))}, post, alpha=0.01).verdict for _ in range(100)
+    ]
     assert verdicts.count("failed") <= 5 and "inconclusive" not in verdicts
 
 
@@ -33,17 +35,30 @@ def test_faults_are_found(name):
     assert sum(one.verdict == "failed" and words in one.findings[0] for one in found) >= 17
 
 
-@pytest.mark.parametrize("spoil", [lambda z: z[:, :40], lambda z: z * 0 + 0.3, lambda z: z + np.arange(4)[:, None, None] * 2, lambda z: np.repeat(z[:, :10], 100, axis=1)])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda z: z[:, :40],
+        lambda z: z * 0 + 0.3,
+        lambda z: z + np.arange(4)[:, None, None] * 2,
+        lambda z: np.repeat(z[:, :10], 100, axis=1),
+    ],
+)
 def test_stuck_or_short_chains_are_inconclusive(spoil):
     found = bpe.validate({"x": spoil(np.random.default_rng(0).standard_normal((4, 1000, 1)))}, normals(1))
     assert found.verdict == "inconclusive"
     with pytest.raises(AssertionError, match="inconclusive"):
-        testing.assert_matches_posterior({"x": spoil(np.random.default_rng(0).standard_normal((4, 1000, 1)))}, normals(1))
+        testing.assert_matches_posterior(
+            {"x": spoil(np.random.default_rng(0).standard_normal((4, 1000, 1)))}, normals(1)
+        )
 
 
 def test_discrete_variables():
     model, rng = build(lambda: pm.Poisson("k", 1.5)), np.random.default_rng(0)
-    assert [bpe.validate({"k": rng.poisson(mean, (4, 1000))}, model).verdict for mean in (1.5, 1.7)] == ["passed", "failed"]
+    assert [bpe.validate({"k": rng.poisson(mean, (4, 1000))}, model).verdict for mean in (1.5, 1.7)] == [
+        "passed",
+        "failed",
+    ]
 
 
 def test_the_stated_reach_is_real():
@@ -57,13 +72,22 @@ def test_the_stated_reach_is_real():
 def test_labelled_draws_are_aligned():
     model = build(lambda: pm.Normal("x", [0, 10], dims="site"), coords={"site": ["a", "b"]})
     values = np.random.default_rng(0).standard_normal((2, 1000, 4)) + np.array([10, 0])[:, None, None]
-    testing.assert_matches_posterior(xr.Dataset({"x": (("site", "draw", "chain"), values)}, {"site": ["b", "a"]}), model)
+    testing.assert_matches_posterior(
+        xr.Dataset({"x": (("site", "draw", "chain"), values)}, {"site": ["b", "a"]}), model
+    )
 
 
-@pytest.mark.parametrize(("draws", "message"), [
-    ({}, "lack the variable 'rate'"), ({"rate": np.ones((4, 99)), "lam": np.ones((4, 99))}, "'lam'"), ({"rate": np.ones(99)}, "'rate' have shape"),
-    ({"rate": np.ones((4, 99, 2))}, "'rate' have shape"), ({"rate": np.full((4, 99), np.nan)}, "'rate' contain NaN"), ([1, 2], "dict"),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("draws", "message"),
+    [
+        ({}, "lack the variable 'rate'"),
+        ({"rate": np.ones((4, 99)), "lam": np.ones((4, 99))}, "'lam'"),
+        ({"rate": np.ones(99)}, "'rate' have shape"),
+        ({"rate": np.ones((4, 99, 2))}, "'rate' have shape"),
+        ({"rate": np.full((4, 99), np.nan)}, "'rate' contain NaN"),
+        ([1, 2], "dict"),
+    ],
+)
 def test_bad_draws(draws, message):
     with pytest.raises(bpe.InputError, match=message):
         bpe.validate(draws, catalogue.builder("gamma_poisson")())
@@ -88,7 +112,10 @@ def test_a_correct_hmc_passes(case):
 
 @pytest.mark.parametrize("bug", ["no accept step", "momentum not refreshed", "no Jacobian", "irreversible leapfrog"])
 def test_planted_bugs_fail(bug):
-    assert bpe.check_sampler(hmc(bug), seed=0, models=["skewed", "correlated"], draws=500, progress=False).verdict == "failed"
+    assert (
+        bpe.check_sampler(hmc(bug), seed=0, models=["skewed", "correlated"], draws=500, progress=False).verdict
+        == "failed"
+    )
 
 
 def test_a_crash_fails_one_model_and_the_suite_goes_on():
@@ -98,7 +125,11 @@ def test_a_crash_fails_one_model_and_the_suite_goes_on():
         return {"rate": stats.gamma(3, scale=1 / 2.6).rvs((4, 60), random_state=seed)}
 
     report = bpe.check_sampler(sampler, seed=0, models=["bounded", "skewed"])
-    assert report.table["verdict"].tolist() == ["failed", "passed"] and "oops" in str(report) and report.outcomes["skewed"].draws > 240
+    assert (
+        report.table["verdict"].tolist() == ["failed", "passed"]
+        and "oops" in str(report)
+        and report.outcomes["skewed"].draws > 240
+    )
 
 
 @pytest.mark.parametrize("name", ["bayespe", "slice", "emcee"])
@@ -107,7 +138,9 @@ def test_named_samplers(name):
 
 
 def logistic_model():
-    return build(lambda: pm.Logistic("y", pm.Normal("x", shape=4).sum(), pm.LogNormal("s", 0, 0.3), observed=np.zeros(6)))
+    return build(
+        lambda: pm.Logistic("y", pm.Normal("x", shape=4).sum(), pm.LogNormal("s", 0, 0.3), observed=np.zeros(6))
+    )
 
 
 def test_calibration_passes_our_sampler():
@@ -128,5 +161,7 @@ def test_calibration_measures_overconfidence():
         y = model.rvs_to_values[model["y"]].eval()
         return {"x": y / 2 + 0.6 * special.ndtri(rng.random((2, 200))) / 2**0.5}
 
-    found = bpe.calibrate(build(lambda: pm.Normal("y", pm.Normal("x"), observed=0.0)), narrow, simulations=150, seed=0, progress=False)
+    found = bpe.calibrate(
+        build(lambda: pm.Normal("y", pm.Normal("x"), observed=0.0)), narrow, simulations=150, seed=0, progress=False
+    )
     assert found.verdict == "failed" and found.table.loc["x", "sd_ratio"] < 0.85

@@ -37,13 +37,20 @@ class Sampler:
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise InputError(f"A sampler is a name or a function, not {function!r}.")
-        parameters = [p for p in inspect.signature(function).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        parameters = [
+            p
+            for p in inspect.signature(function).parameters.values()
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        ]
         self.function, self.wants = function, {p.name: _MEANING[p.name] for p in parameters if p.name in _MEANING}
         unknown = [p.name for p in parameters if p.default is p.empty and p.name not in _MEANING]
         if unknown and not {"model", "logp", "logp_and_grad"} & set(self.wants.values()):
             self.wants[unknown.pop(0)] = "logp_and_grad" if {"start", "dim"} & set(self.wants.values()) else "model"
         if unknown or not {"model", "logp", "logp_and_grad"} & set(self.wants.values()):
-            raise InputError(f"A sampler takes a model or a log density, with arguments named from: {', '.join(_NAMES)}." + (f" '{unknown[0]}' is not one." if unknown else ""))
+            raise InputError(
+                f"A sampler takes a model or a log density, with arguments named from: {', '.join(_NAMES)}."
+                + (f" '{unknown[0]}' is not one." if unknown else "")
+            )
 
     @property
     def takes_model(self) -> bool:
@@ -59,17 +66,32 @@ class Sampler:
         """Arrays of shape (element, chain, draw) for each free variable."""
         spec = target.exact.core
         if self.takes_model:
-            return arrange_for(self._call(model=target.model(), draws=draws, chains=chains, seed=int(rng.integers(2**31))), spec, list(spec.parameters))
+            return arrange_for(
+                self._call(model=target.model(), draws=draws, chains=chains, seed=int(rng.integers(2**31))),
+                spec,
+                list(spec.parameters),
+            )
         space, starts = target.compiled.space, target.starts(chains, rng)
-        density = {"logp_and_grad": target, "logp": lambda x, **kw: target(x, **kw)[0], "grad": lambda x, **kw: target(x, **kw)[1]}
+        density = {
+            "logp_and_grad": target,
+            "logp": lambda x, **kw: target(x, **kw)[0],
+            "grad": lambda x, **kw: target(x, **kw)[1],
+        }
         together = "chains" in self.wants.values()
-        runs = [self._call(**density, start=start, dim=space.dim, draws=draws, chains=chains, seed=int(rng.integers(2**31))) for start in ([starts] if together else starts)]
+        runs = [
+            self._call(**density, start=start, dim=space.dim, draws=draws, chains=chains, seed=int(rng.integers(2**31)))
+            for start in ([starts] if together else starts)
+        ]
         u = np.asarray(runs[0] if together else runs, float)
         u = u[..., None] if u.ndim == 2 and space.dim == 1 else u
         if u.ndim != 3 or u.shape[2] != space.dim:
-            raise InputError(f"The sampler must return an array of shape ({'chain, ' * together}draw, {space.dim}), not {u.shape[not together :]}.")
+            raise InputError(
+                f"The sampler must return an array of shape ({'chain, ' * together}draw, {space.dim}), not {u.shape[not together :]}."
+            )
         points = space.constrain(u.reshape(-1, space.dim))
-        return arrange_for({name: x.T.reshape(*u.shape[:2], *spec.shape(name)) for name, x in points.items()}, spec, list(points))
+        return arrange_for(
+            {name: x.T.reshape(*u.shape[:2], *spec.shape(name)) for name, x in points.items()}, spec, list(points)
+        )
 
 
 class Target:
@@ -86,7 +108,9 @@ class Target:
         """The log density and its gradient, at a vector or at each row of a matrix."""
         x = np.asarray(x, float)
         if x.shape[-1:] != (self.compiled.dim,):
-            raise InputError(f"The log density takes vectors of length {self.compiled.dim}, not an array of shape {x.shape}.")
+            raise InputError(
+                f"The log density takes vectors of length {self.compiled.dim}, not an array of shape {x.shape}."
+            )
         value, slope = self.compiled(x.reshape(-1, x.shape[-1]), jacobian)
         return value.reshape(x.shape[:-1])[()], slope.reshape(x.shape)
 

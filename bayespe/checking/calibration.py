@@ -52,13 +52,24 @@ class Calibration:
         from bayespe.pictures.checks import plot_ecdf
 
         worst = self.table.index.isin(self.table["p_value"].nsmallest(9).index)
-        return plot_ecdf({name: (self.ranks[name].to_numpy(), 1.0) for name in self.table.index[worst]}, self.alpha, f"Calibration {self.verdict}")
+        return plot_ecdf(
+            {name: (self.ranks[name].to_numpy(), 1.0) for name in self.table.index[worst]},
+            self.alpha,
+            f"Calibration {self.verdict}",
+        )
 
 
 def calibrate(
-    model: Any, sampler: Any = None, *, simulations: int = 300, draws: int = 200, alpha: float = 0.001,
-    seed: int | None = None, executor: Any = None, progress: bool = True,
-) -> Calibration:  # fmt: skip
+    model: Any,
+    sampler: Any = None,
+    *,
+    simulations: int = 300,
+    draws: int = 200,
+    alpha: float = 0.001,
+    seed: int | None = None,
+    executor: Any = None,
+    progress: bool = True,
+) -> Calibration:
     """Check a sampler on a model with no exact posterior: draw parameters and data, fit, and rank the truth.
 
     ``sampler`` is as for ``check_sampler``; by default it is the NUTS of ``fit``, compiled once. Each simulation has
@@ -73,7 +84,10 @@ def calibrate(
     truth = draw_prior(spec, simulations, rng)
     data = draw_data(spec, truth, rng, simulations)
     job = Portable(model, None, None if sampler is None else as_sampler(sampler), spec)
-    tasks = ((job, {n: x[:, i : i + 1] for n, x in truth.items()}, {n: x[..., i] for n, x in data.items()}, draws, (seed, i)) for i in range(simulations))
+    tasks = (
+        (job, {n: x[:, i : i + 1] for n, x in truth.items()}, {n: x[..., i] for n, x in data.items()}, draws, (seed, i))
+        for i in range(simulations)
+    )
     results = {}
     with progress_bar("Calibrating", simulations, progress) as update:
         for number, result in run_tasks(_simulation, tasks, executor):
@@ -83,7 +97,9 @@ def calibrate(
     return _judged([results[number] for number in range(simulations)], labels, alpha)
 
 
-def _simulation(job: Portable, truth: Mapping[str, Array], data: Mapping[str, Array], draws: int, seed: tuple[int, int]) -> Array | str:
+def _simulation(
+    job: Portable, truth: Mapping[str, Array], data: Mapping[str, Array], draws: int, seed: tuple[int, int]
+) -> Array | str:
     """The truth's rank for each quantity, spread evenly over its step; or why there is none."""
     rng = np.random.default_rng(seed)
     try:
@@ -93,7 +109,10 @@ def _simulation(job: Portable, truth: Mapping[str, Array], data: Mapping[str, Ar
             shape = (2, draws)
         else:
             found = job.extras(Target(exact, lambda: pm.observe(job.model, dict(data))), draws, 2, rng)
-            points, shape = {name: x.reshape(len(x), -1) for name, x in found.items()}, next(iter(found.values())).shape[1:]
+            points, shape = (
+                {name: x.reshape(len(x), -1) for name, x in found.items()},
+                next(iter(found.values())).shape[1:],
+            )
     except ModelError as error:
         return str(error)
     points = exact.with_leaves(points, rng)
@@ -117,15 +136,26 @@ def _judged(results: list[Array | str], labels: list[str], alpha: float) -> Cali
     u = np.array([rng.random(len(labels)) if isinstance(result, str) else result for result in results])
     z, count = special.ndtri(u.clip(1e-12, 1 - 1e-12)), len(u)
     squares = (z**2).sum(axis=0)
-    tests = [2 * special.ndtr(-np.abs(z.sum(axis=0)) / count**0.5), 2 * np.minimum(special.chdtr(count, squares), special.chdtrc(count, squares)), stats.kstest(u, "uniform", axis=0).pvalue]
+    tests = [
+        2 * special.ndtr(-np.abs(z.sum(axis=0)) / count**0.5),
+        2 * np.minimum(special.chdtr(count, squares), special.chdtrc(count, squares)),
+        stats.kstest(u, "uniform", axis=0).pvalue,
+    ]
     p = np.minimum(np.min(tests, axis=0) * len(tests) * len(labels), 1)
     table = pd.DataFrame({"bias": -z.mean(axis=0), "sd_ratio": 1 / z.std(axis=0).clip(1e-9), "p_value": p}, labels)
     findings = [
         f"The draws of {name} are off by {row.bias:+.2f} sd, and their sd is about {row.sd_ratio:.2f} times the right one."
         for name, row in table[p < alpha].head(10).iterrows()
-    ]  # fmt: skip
+    ]
     weak = count < _FEWEST_SIMULATIONS or len(lost) > 0.1 * count
     findings += [f"{len(lost)} simulations gave no rank: {lost[0]}"] if lost else []
     findings += [f"At least {_FEWEST_SIMULATIONS} simulations are needed to pass."] * (count < _FEWEST_SIMULATIONS)
     verdict = "failed" if p.min() < alpha else "inconclusive" if weak else "passed"
-    return Calibration(verdict=verdict, p_value=float(p.min()), alpha=alpha, findings=findings, table=table, ranks=pd.DataFrame(u, columns=labels))
+    return Calibration(
+        verdict=verdict,
+        p_value=float(p.min()),
+        alpha=alpha,
+        findings=findings,
+        table=table,
+        ranks=pd.DataFrame(u, columns=labels),
+    )

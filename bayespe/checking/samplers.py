@@ -23,9 +23,15 @@ def _pymc(engine: str, step: Any, model: Any, draws: int, chains: int, seed: int
     with model, quiet_pymc():
         options = {"cores": 1} if engine == "pymc" else {}
         return pm.sample(
-            draws, chains=chains, step=step and step(), nuts_sampler=engine, random_seed=seed, progressbar=False,
-            compute_convergence_checks=False, **options,
-        )  # fmt: skip
+            draws,
+            chains=chains,
+            step=step and step(),
+            nuts_sampler=engine,
+            random_seed=seed,
+            progressbar=False,
+            compute_convergence_checks=False,
+            **options,
+        )
 
 
 def _emcee(logp: Any, start: Array, draws: int, seed: int, chains: int) -> Array:
@@ -36,8 +42,16 @@ def _emcee(logp: Any, start: Array, draws: int, seed: int, chains: int) -> Array
     kept = []
     for centre in start:
         ensemble = emcee.EnsembleSampler(max(16, 2 * dim + 2), dim, logp, vectorize=True)
-        state = emcee.State(centre + 0.1 * start.std(axis=0) * rng.standard_normal((ensemble.nwalkers, dim)), random_state=np.random.RandomState(rng.integers(2**31)).get_state())
-        kept.append([step.coords[0].copy() for step in ensemble.sample(state, iterations=500 + draws, thin_by=thin, store=False)][500:])
+        state = emcee.State(
+            centre + 0.1 * start.std(axis=0) * rng.standard_normal((ensemble.nwalkers, dim)),
+            random_state=np.random.RandomState(rng.integers(2**31)).get_state(),
+        )
+        kept.append(
+            [
+                step.coords[0].copy()
+                for step in ensemble.sample(state, iterations=500 + draws, thin_by=thin, store=False)
+            ][500:]
+        )
     return np.array(kept)
 
 

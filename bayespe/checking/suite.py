@@ -55,14 +55,21 @@ class SamplerReport:
 
     @property
     def verdict(self) -> str:
-        """"failed" if any model failed, else "inconclusive" if any was, else "passed"."""
-        return next(v for v in ("failed", "inconclusive", "passed") if any(outcome.verdict == v for outcome in self.outcomes.values()))
+        """ "failed" if any model failed, else "inconclusive" if any was, else "passed"."""
+        return next(
+            v
+            for v in ("failed", "inconclusive", "passed")
+            if any(outcome.verdict == v for outcome in self.outcomes.values())
+        )
 
     @property
     def table(self) -> "pd.DataFrame":
         import pandas as pd
 
-        rows = {name: (o.verdict, o.draws, o.validation.p_value if o.validation else np.nan, o.detail) for name, o in self.outcomes.items()}
+        rows = {
+            name: (o.verdict, o.draws, o.validation.p_value if o.validation else np.nan, o.detail)
+            for name, o in self.outcomes.items()
+        }
         return pd.DataFrame.from_dict(rows, "index", columns=["verdict", "draws", "p_value", "detail"])
 
     def __repr__(self) -> str:
@@ -76,9 +83,14 @@ def _exact(name: str) -> Exact:
 
 
 def check_sampler(
-    sampler: Any, *, alpha: float = 0.001, draws: int = 2000, seed: int | None = None,
-    models: Sequence[str] | None = None, progress: bool = True,
-) -> SamplerReport:  # fmt: skip
+    sampler: Any,
+    *,
+    alpha: float = 0.001,
+    draws: int = 2000,
+    seed: int | None = None,
+    models: Sequence[str] | None = None,
+    progress: bool = True,
+) -> SamplerReport:
     """Test a sampler against exact posteriors. Where the verdict is in doubt, it draws 4 and then 16 times as many.
 
     ``sampler`` is a name, or a function whose arguments say what it wants:
@@ -95,7 +107,9 @@ def check_sampler(
     with progress_bar("Checking", len(names), progress) as update:
         for name in names:
             target = Target(_exact(SUITE.get(name, name)), catalogue.builder(SUITE.get(name, name)))
-            outcomes[name] = _check(own, target, alpha / len(names), draws, np.random.default_rng([seed, *name.encode()]))
+            outcomes[name] = _check(
+                own, target, alpha / len(names), draws, np.random.default_rng([seed, *name.encode()])
+            )
             update(len(outcomes))
     return SamplerReport(outcomes, alpha)
 
@@ -106,7 +120,11 @@ def _check(sampler: Sampler, target: Target, alpha: float, draws: int, rng: np.r
         try:
             chains = _run(sampler, target, draws, _GROWTH**stage, rng)
         except Exception as error:
-            return Outcome("failed", str(error) if isinstance(error, InputError) else f"it crashed with {type(error).__name__}: {error}", 0)
+            return Outcome(
+                "failed",
+                str(error) if isinstance(error, InputError) else f"it crashed with {type(error).__name__}: {error}",
+                0,
+            )
         found, count = judge(chains, target.exact, level), next(iter(chains.values()))[0].size
         if found.verdict == "failed" or (found.verdict == "passed" and found.p_value > _SUSPICIOUS):
             break
@@ -115,7 +133,12 @@ def _check(sampler: Sampler, target: Target, alpha: float, draws: int, rng: np.r
         for chain in range(min(_CHAINS, next(iter(chains.values())).shape[1])):
             alone = judge({name: x[:, chain : chain + 1] for name, x in chains.items()}, target.exact, level / _CHAINS)
             if alone.verdict == "failed":
-                return Outcome("failed", f"each chain settles on a distribution of its own; in one, {alone.findings[0]}", count, alone)
+                return Outcome(
+                    "failed",
+                    f"each chain settles on a distribution of its own; in one, {alone.findings[0]}",
+                    count,
+                    alone,
+                )
     return Outcome(found.verdict, found.headline.partition(": ")[2], count, found)
 
 

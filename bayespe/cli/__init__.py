@@ -14,53 +14,105 @@ STATUS = {"passed": 0, "failed": 1, "error": 2, "inconclusive": 3, "interrupted"
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="bayespe", description="Bayesian point estimates for a PyMC model, checked against the exact posterior.")
+    parser = argparse.ArgumentParser(
+        prog="bayespe", description="Bayesian point estimates for a PyMC model, checked against the exact posterior."
+    )
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     def command(name: str, text: str, model: bool = True) -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=text, description=text)
         if model:
-            own.add_argument("model", metavar="MODEL", help="a name from 'bayespe models', or a .py file with a function model(...)")
-            own.add_argument("--column", action="append", default=[], metavar="ARG=COLUMN", help="the column for an argument of model(...)")
-            own.add_argument("--set", action="append", default=[], metavar="ARG=VALUE", help="a constant, or a list such as 1,2,3, for an argument")
+            own.add_argument(
+                "model", metavar="MODEL", help="a name from 'bayespe models', or a .py file with a function model(...)"
+            )
+            own.add_argument(
+                "--column",
+                action="append",
+                default=[],
+                metavar="ARG=COLUMN",
+                help="the column for an argument of model(...)",
+            )
+            own.add_argument(
+                "--set",
+                action="append",
+                default=[],
+                metavar="ARG=VALUE",
+                help="a constant, or a list such as 1,2,3, for an argument",
+            )
             own.add_argument("--decimal", choices=[".", ","], help="the decimal mark, where a file leaves it in doubt")
             own.add_argument("--sheet", help="the sheet of a workbook; by default the first that has the columns")
         own.add_argument("--json", action="store_true", help="print JSON at full precision, and nothing else")
         return own
 
     command("models", "List the models that come with bayespe.", model=False)
-    for name, text in (("fit", "Sample a model with NUTS, and check the draws."), ("exact", "Solve a model in closed form or by quadrature.")):
+    for name, text in (
+        ("fit", "Sample a model with NUTS, and check the draws."),
+        ("exact", "Solve a model in closed form or by quadrature."),
+    ):
         own = command(name, text)
-        own.add_argument("data", nargs="?", metavar="DATA", help="a CSV, TSV, xlsx or Parquet file, whose columns go to model(...) by name")
+        own.add_argument(
+            "data",
+            nargs="?",
+            metavar="DATA",
+            help="a CSV, TSV, xlsx or Parquet file, whose columns go to model(...) by name",
+        )
         own.add_argument("--seed", type=int, help="the same seed gives the same numbers")
         own.add_argument("--csv", metavar="FILE", help="write the table of estimates")
         own.add_argument("--save", metavar="FILE", help="save the posterior as netCDF")
         own.add_argument("--report", metavar="FILE", help="write a self-contained HTML page")
         own.add_argument("--by", metavar="COLUMN", help="fit each group of rows by itself")
         own.add_argument("--scheduler", metavar="ADDRESS", help="with --by: a running Dask scheduler")
-        own.add_argument("--checkpoint", metavar="FOLDER", help="with --by: keep finished work here, and resume from it")
+        own.add_argument(
+            "--checkpoint", metavar="FOLDER", help="with --by: keep finished work here, and resume from it"
+        )
         own.set_defaults(draws=1000, chains=4, precision=None)
         if name == "fit":
             own.add_argument("--draws", type=int, default=1000, help="draws in each chain (default 1000)")
             own.add_argument("--chains", type=int, default=4, help="default 4")
-            own.add_argument("--precision", type=float, help="sample until errors are below this fraction of the posterior sd")
+            own.add_argument(
+                "--precision", type=float, help="sample until errors are below this fraction of the posterior sd"
+            )
     own = command("risk", "Compare estimation rules by their risk.")
-    own.add_argument("data", nargs="?", metavar="DATA", help="a data file, which sets the size and the covariates of a data set")
-    own.add_argument("--rule", action="append", help="bayes, map, mean, median, mle or moments; may be repeated (default: bayes, map and mle)")
-    own.add_argument("--loss", default="squared", help="squared, absolute, relative, stein, pinball:Q, linex:C, huber:DELTA or zero-one:TOLERANCE")
-    own.add_argument("--at", action="append", default=[], metavar="NAME=POINTS", help="START:STOP:COUNT or a list; by default across the prior")
+    own.add_argument(
+        "data", nargs="?", metavar="DATA", help="a data file, which sets the size and the covariates of a data set"
+    )
+    own.add_argument(
+        "--rule",
+        action="append",
+        help="bayes, map, mean, median, mle or moments; may be repeated (default: bayes, map and mle)",
+    )
+    own.add_argument(
+        "--loss",
+        default="squared",
+        help="squared, absolute, relative, stein, pinball:Q, linex:C, huber:DELTA or zero-one:TOLERANCE",
+    )
+    own.add_argument(
+        "--at",
+        action="append",
+        default=[],
+        metavar="NAME=POINTS",
+        help="START:STOP:COUNT or a list; by default across the prior",
+    )
     own.add_argument("--bayes", action="store_true", help="give the Bayes risk instead")
     own.add_argument("--seed", type=int)
     own.add_argument("--plot", metavar="FILE", help="save the risk curves as a picture")
-    own = command("validate", "Test draws against the exact posterior. Exits with 0 if passed, 1 if failed, 3 if inconclusive.")
+    own = command(
+        "validate", "Test draws against the exact posterior. Exits with 0 if passed, 1 if failed, 3 if inconclusive."
+    )
     own.add_argument("draws", nargs="+", metavar="DRAWS", help="ArviZ netCDF, or CSV files, CmdStan's or plain")
     own.add_argument("--data", metavar="DATA", help="the data file that the draws were fitted to")
     own.add_argument("--alpha", type=float, default=0.001, help="the false-alarm rate (default 0.001)")
     own.add_argument("--ignore-extra", action="store_true", help="pass over variables that the model lacks")
     own.add_argument("--plot", metavar="FILE", help="save the ECDF difference as a picture")
-    own = command("check", "Run a sampler over the suite. Exits with 0 if passed, 1 if failed, 3 if inconclusive.", model=False)
-    own.add_argument("sampler", metavar="SAMPLER", help="bayespe, nutpie, pymc, metropolis, slice, demetropolisz, numpyro, blackjax, emcee, or FILE.py[:FUNCTION]")
+    own = command(
+        "check", "Run a sampler over the suite. Exits with 0 if passed, 1 if failed, 3 if inconclusive.", model=False
+    )
+    own.add_argument(
+        "sampler",
+        metavar="SAMPLER",
+        help="bayespe, nutpie, pymc, metropolis, slice, demetropolisz, numpyro, blackjax, emcee, or FILE.py[:FUNCTION]",
+    )
     own.add_argument("--only", action="append", metavar="MODEL", help="one model of the suite; may be repeated")
     own.add_argument("--alpha", type=float, default=0.001, help="the false-alarm rate (default 0.001)")
     own.add_argument("--seed", type=int)

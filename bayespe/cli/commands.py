@@ -25,7 +25,14 @@ _LOSSES = {
 
 def run(options: argparse.Namespace) -> int:
     _check_outputs(options)
-    command = {"models": _models, "fit": _estimate, "exact": _estimate, "risk": _risk, "validate": _validate, "check": _check}[options.command]
+    command = {
+        "models": _models,
+        "fit": _estimate,
+        "exact": _estimate,
+        "risk": _risk,
+        "validate": _validate,
+        "check": _check,
+    }[options.command]
     with redirect_stdout(sys.stderr):  # Whatever a user's file prints is not our output.
         text, record, status = command(options)
         output = as_json(record()) if options.json else text()
@@ -35,12 +42,21 @@ def run(options: argparse.Namespace) -> int:
 
 def _check_outputs(options: argparse.Namespace) -> None:
     """Before any work: no output may lack its folder, or take the place of an input or of another output."""
-    sources = [getattr(options, name, None) for name in ("model", "data")] + (options.draws if options.command == "validate" else [])
+    sources = [getattr(options, name, None) for name in ("model", "data")] + (
+        options.draws if options.command == "validate" else []
+    )
     taken = [Path(path).resolve() for path in sources if path]
     for name in ("csv", "save", "report", "plot"):
         if path := getattr(options, name, None):
             if (target := Path(path).resolve()) in taken or target.is_dir() or not target.parent.is_dir():
-                raise InputError(f"--{name} cannot write {path}: " + ("that would replace an input or another output." if target in taken else "it must be a file in a folder that exists."))
+                raise InputError(
+                    f"--{name} cannot write {path}: "
+                    + (
+                        "that would replace an input or another output."
+                        if target in taken
+                        else "it must be a file in a folder that exists."
+                    )
+                )
             taken.append(target)
 
 
@@ -61,7 +77,9 @@ def _estimate(options: argparse.Namespace) -> Result:
     if options.command == "exact":
         posterior = bpe.exact(model)
     else:
-        posterior = bpe.fit(model, draws=options.draws, chains=options.chains, seed=options.seed, precision=options.precision)
+        posterior = bpe.fit(
+            model, draws=options.draws, chains=options.chains, seed=options.seed, precision=options.precision
+        )
         seed = posterior.seed
     if options.save:
         posterior.save(options.save)
@@ -71,12 +89,25 @@ def _estimate(options: argparse.Namespace) -> Result:
         from bayespe.pictures.report import page
 
         try:
-            source = inspect.getsource(inputs.build) if inputs.build.__name__ != "<lambda>" else Path(options.model).read_text("utf-8")
+            source = (
+                inspect.getsource(inputs.build)
+                if inputs.build.__name__ != "<lambda>"
+                else Path(options.model).read_text("utf-8")
+            )
         except (OSError, TypeError):
             source = model.str_repr()
         constants = [f"Set: {', '.join(options.set)}"] * bool(options.set)
         with replacing(options.report) as draft:
-            draft.write_text(page(options.model + (f" on {options.data}" if options.data else ""), source, posterior, seed, inputs.notes + constants), "utf-8")
+            draft.write_text(
+                page(
+                    options.model + (f" on {options.data}" if options.data else ""),
+                    source,
+                    posterior,
+                    seed,
+                    inputs.notes + constants,
+                ),
+                "utf-8",
+            )
 
     def record() -> dict[str, Any]:
         found = posterior.diagnostics
@@ -118,7 +149,11 @@ def _risk(options: argparse.Namespace) -> Result:
     try:
         loss = getattr(bpe.losses, _LOSSES[name])(*([float(number)] if number else []))
     except (KeyError, TypeError, ValueError) as error:
-        raise error if isinstance(error, InputError) else InputError(f"'{options.loss}' is not a loss; see 'bayespe risk --help'.") from None
+        raise (
+            error
+            if isinstance(error, InputError)
+            else InputError(f"'{options.loss}' is not a loss; see 'bayespe risk --help'.")
+        ) from None
     model, rules = gather(options).model(), options.rule or ["bayes", "map", "mle"]
     if options.bayes:
         found = bpe.bayes_risk(model, rules, loss, seed=options.seed)
@@ -127,7 +162,16 @@ def _risk(options: argparse.Namespace) -> Result:
         found = bpe.risk(model, rules, loss, at=at, seed=options.seed)
     if options.plot:
         save_figure(found.plot(), options.plot)
-    return lambda: repr(found), lambda: {"method": found.method, "risk": found.table.to_dict("list"), "dominance": found.dominance, "notes": found.notes}, 0
+    return (
+        lambda: repr(found),
+        lambda: {
+            "method": found.method,
+            "risk": found.table.to_dict("list"),
+            "dominance": found.dominance,
+            "notes": found.notes,
+        },
+        0,
+    )
 
 
 def _points(text: str) -> Any:
@@ -141,7 +185,9 @@ def _points(text: str) -> Any:
             raise ValueError
         return np.linspace(float(start), float(stop), int(count))
     except ValueError:
-        raise InputError(f"--at takes START:STOP:COUNT, with up to 100000 points, or a list of numbers; not '{text}'.") from None
+        raise InputError(
+            f"--at takes START:STOP:COUNT, with up to 100000 points, or a list of numbers; not '{text}'."
+        ) from None
 
 
 def _across_prior(model: Any) -> dict[str, Any]:
@@ -153,14 +199,23 @@ def _across_prior(model: Any) -> dict[str, Any]:
 
     spec = read(model)
     if any(map(spec.shape, spec.parameters)):
-        raise InputError("Risk curves on the command line are for scalar parameters. Use --bayes, or bayespe.risk in Python.")
+        raise InputError(
+            "Risk curves on the command line are for scalar parameters. Use --bayes, or bayespe.risk in Python."
+        )
     try:
         draws = draw_prior(spec, 10_000, np.random.default_rng(0))
     except bpe.Unavailable:
-        raise InputError("The prior gives no range to cover. Give the points with --at NAME=START:STOP:COUNT.") from None
+        raise InputError(
+            "The prior gives no range to cover. Give the points with --at NAME=START:STOP:COUNT."
+        ) from None
     first, *others = draws
-    ends = [float(f"{end:.2g}") if abs(end) < 10 * np.ptp(draws[first]) else end for end in np.quantile(draws[first], [0.01, 0.99])]
-    return {first: np.linspace(*np.clip(ends, draws[first].min(), draws[first].max()), 21)} | {name: np.median(draws[name]) for name in others}
+    ends = [
+        float(f"{end:.2g}") if abs(end) < 10 * np.ptp(draws[first]) else end
+        for end in np.quantile(draws[first], [0.01, 0.99])
+    ]
+    return {first: np.linspace(*np.clip(ends, draws[first].min(), draws[first].max()), 21)} | {
+        name: np.median(draws[name]) for name in others
+    }
 
 
 def _validate(options: argparse.Namespace) -> Result:
@@ -169,7 +224,9 @@ def _validate(options: argparse.Namespace) -> Result:
     from bayespe.model.read import read
 
     model = gather(options).model()
-    found = bpe.validate(read_draws(options.draws, read(model), options.decimal, options.ignore_extra), model, alpha=options.alpha)
+    found = bpe.validate(
+        read_draws(options.draws, read(model), options.decimal, options.ignore_extra), model, alpha=options.alpha
+    )
     if options.plot:
         save_figure(found.plot(), options.plot)
     return lambda: repr(found), lambda: _verdict(found), STATUS[found.verdict]
@@ -179,6 +236,12 @@ def _check(options: argparse.Namespace) -> Result:
     path, is_file, function = options.sampler.partition(".py")
     sampler = options.sampler
     if is_file and (sampler := catalogue.run_file(path + is_file).get(function.lstrip(":") or "sampler")) is None:
-        raise InputError(f"{path}.py defines no function '{function.lstrip(':') or 'sampler'}'. Name it as {path}.py:FUNCTION.")
+        raise InputError(
+            f"{path}.py defines no function '{function.lstrip(':') or 'sampler'}'. Name it as {path}.py:FUNCTION."
+        )
     report = bpe.check_sampler(sampler, alpha=options.alpha, seed=options.seed, models=options.only)
-    return lambda: repr(report), lambda: {"verdict": report.verdict, "models": report.table.to_dict("index")}, STATUS[report.verdict]
+    return (
+        lambda: repr(report),
+        lambda: {"verdict": report.verdict, "models": report.table.to_dict("index")},
+        STATUS[report.verdict],
+    )

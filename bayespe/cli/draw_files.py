@@ -31,14 +31,20 @@ def read_draws(paths: Sequence[str], spec: Spec, decimal: str | None, ignore_ext
     chains = [chain for path in paths for chain in _chains(path, spec, decimal, ignore_extra)]
     if len(lengths := {len(x) for chain in chains for x in chain.values()}) > 1:
         raise InputError(f"The chains have different lengths: {sorted(lengths)}.")
-    return {name: np.stack([chain[name] for chain in chains]) for name in chains[0] if all(name in chain for chain in chains)}
+    return {
+        name: np.stack([chain[name] for chain in chains])
+        for name in chains[0]
+        if all(name in chain for chain in chains)
+    }
 
 
 def _split(header: str) -> tuple[str, tuple[str, ...]]:
     """``theta[0, 1]`` and ``theta.1.2`` as a name and an index."""
     match = _ELEMENT.fullmatch(header.strip())
     name, bracketed, dotted = match.groups() if match else ("", None, None)
-    return name, tuple(part.strip() for part in (bracketed.split(",") if bracketed else dotted.split(".")[1:] if dotted else ()))
+    return name, tuple(
+        part.strip() for part in (bracketed.split(",") if bracketed else dotted.split(".")[1:] if dotted else ())
+    )
 
 
 def _chains(path: str, spec: Spec, decimal: str | None, ignore_extra: bool) -> list[dict[str, Array]]:
@@ -56,13 +62,20 @@ def _chains(path: str, spec: Spec, decimal: str | None, ignore_extra: bool) -> l
         name, index = _split(title)
         if name in names or key(name) in names:
             columns.setdefault(names.get(name) or names[key(name)], {})[index] = title.strip()
-        elif not (ignore_extra or key(title).lstrip(".") in _BOOKKEEPING or name.endswith("__") or name in spec.deterministics):
-            raise InputError(f"{path} has a variable '{name}', which the model lacks. It has: {', '.join(spec.parameters)}. To pass over it, add --ignore-extra.")
+        elif not (
+            ignore_extra or key(title).lstrip(".") in _BOOKKEEPING or name.endswith("__") or name in spec.deterministics
+        ):
+            raise InputError(
+                f"{path} has a variable '{name}', which the model lacks. It has: {', '.join(spec.parameters)}. To pass over it, add --ignore-extra."
+            )
     for name in spec.parameters:
         if name not in columns and not name.endswith("_unobserved"):
             raise InputError(f"{path} lacks the variable '{name}'. Its columns are: {', '.join(table.headers[:20])}.")
     arrays = {name: _variable(table, name, layout_of(spec, name), found) for name, found in columns.items()}
-    chain, step = (next((title for title in titles if table.has(title)), None) for titles in (("chain", ".chain", "chain__"), ("draw", ".iteration", "iteration")))
+    chain, step = (
+        next((title for title in titles if table.has(title)), None)
+        for titles in (("chain", ".chain", "chain__"), ("draw", ".iteration", "iteration"))
+    )
     labels = table.text(chain).to_numpy(str) if chain else np.zeros(len(table.cells))
     order = np.argsort(table.numbers(step), kind="stable") if step and chain else np.arange(len(labels))
     return [{name: x[order[labels[order] == label]] for name, x in arrays.items()} for label in np.unique(labels)]
@@ -77,4 +90,6 @@ def _variable(table: Table, name: str, layout: Layout, found: dict[tuple[str, ..
             for row, column in np.argwhere(np.isnan(values))[:1]:
                 raise InputError(f"{table.where(found[indices[column]], row)}: the draw of '{name}' is missing or NaN.")
             return values.reshape(len(values), *layout.shape)
-    raise InputError(f"'{name}' has the shape {layout.shape} in the model, which its {len(found)} column(s) in {table.path} do not match.")
+    raise InputError(
+        f"'{name}' has the shape {layout.shape} in the model, which its {len(found)} column(s) in {table.path} do not match."
+    )

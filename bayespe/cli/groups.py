@@ -24,9 +24,18 @@ def fit_groups(inputs: Inputs, options: argparse.Namespace) -> Fits:
     model, columns = _one_model(inputs, frame) or (_Builder(inputs), {name: name for name in inputs.values})
     with _executor(options.scheduler) as executor:
         return fit_many(
-            model, frame, by="", columns=columns, executor=executor, seed=options.seed, draws=options.draws,
-            chains=options.chains, checkpoint=options.checkpoint, quantiles=(0.025, 0.975), sample=options.command == "fit",
-        )  # fmt: skip
+            model,
+            frame,
+            by="",
+            columns=columns,
+            executor=executor,
+            seed=options.seed,
+            draws=options.draws,
+            chains=options.chains,
+            checkpoint=options.checkpoint,
+            quantiles=(0.025, 0.975),
+            sample=options.command == "fit",
+        )
 
 
 class _Builder:
@@ -51,7 +60,10 @@ def _one_model(inputs: Inputs, frame: pd.DataFrame) -> tuple[Any, dict[str, str]
     rng = np.random.default_rng(0)
     # Rows from all over the file, and each column's extremes, so that no two columns agree by accident.
     extremes = [*complete.to_numpy().argmax(axis=0), *complete.to_numpy().argmin(axis=0)]
-    samples = [complete.iloc[[*rng.choice(len(complete), size), *extra]] for size, extra in ((20 + len(extremes), []), (20, extremes), (20 + len(extremes), []))]
+    samples = [
+        complete.iloc[[*rng.choice(len(complete), size), *extra]]
+        for size, extra in ((20 + len(extremes), []), (20, extremes), (20 + len(extremes), []))
+    ]
     found = []
     for rows in samples:
         values = {name: rows[name].to_numpy() for name in rows}
@@ -59,7 +71,14 @@ def _one_model(inputs: Inputs, frame: pd.DataFrame) -> tuple[Any, dict[str, str]
             spec = read(model := inputs.build(**inputs.constants, **values))
         except (BayespeError, ValueError, TypeError, IndexError):
             return None
-        columns = {key: name for key, x in spec.data.items() for name in values if x.shape == (len(rows), 1) and np.array_equal(x[:, 0], np.trunc(values[name]) if x.dtype.kind == "i" else values[name]) and (key == name or key not in values)}
+        columns = {
+            key: name
+            for key, x in spec.data.items()
+            for name in values
+            if x.shape == (len(rows), 1)
+            and np.array_equal(x[:, 0], np.trunc(values[name]) if x.dtype.kind == "i" else values[name])
+            and (key == name or key not in values)
+        }
         found.append((model, columns, spec))
     model, columns, _ = found[0]
     if set(columns.values()) != set(inputs.values) or any(other != columns for _, other, _ in found):

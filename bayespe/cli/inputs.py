@@ -57,7 +57,11 @@ class Inputs:
         """The model for some rows."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            whole = {name: x.astype(int) for name, x in values.items() if x.dtype.kind == "f" and (np.abs(x) < 2**31).all() and (x == np.rint(x)).all()}
+            whole = {
+                name: x.astype(int)
+                for name, x in values.items()
+                if x.dtype.kind == "f" and (np.abs(x) < 2**31).all() and (x == np.rint(x)).all()
+            }
             model = self.build(**self.constants, **(values | whole))
         if not hasattr(model, "free_RVs"):
             raise ModelError(f"model(...) must return the pm.Model, but it returned {model!r}.")
@@ -68,7 +72,9 @@ class Inputs:
             return self._checked({}, np.zeros(0, int))
         model, left_out = self.complete(self.values)
         if len(left_out):
-            self.notes.append(f"{len(left_out)} row(s) with a missing value were left out, the first being row {self.table.cells.index[left_out[0]]}.")
+            self.notes.append(
+                f"{len(left_out)} row(s) with a missing value were left out, the first being row {self.table.cells.index[left_out[0]]}."
+            )
         return model
 
     def complete(self, values: Mapping[str, Array]) -> tuple[Any, Array]:
@@ -80,7 +86,10 @@ class Inputs:
         if empty.any():
             with suppress(Exception):  # NaN can go wrong in a model in any number of ways.
                 model = self._checked(values, rows)
-                if sum(rv.type.shape[0] or 0 for rv in model.free_RVs if rv.name.endswith("_unobserved")) == cells.sum():
+                if (
+                    sum(rv.type.shape[0] or 0 for rv in model.free_RVs if rv.name.endswith("_unobserved"))
+                    == cells.sum()
+                ):
                     return model, rows[:0]
         return self._checked(values, rows[~empty]), rows[empty]
 
@@ -90,14 +99,22 @@ class Inputs:
     def _checked(self, values: Mapping[str, Array], rows: Array) -> Any:
         values = {name: x[rows] for name, x in values.items()}
         spec = read(model := self(**values))
-        nodes = [node for node in walk(factor.logp for factor in spec.factors) if not node.free and node.dtype == "int64"]
+        nodes = [
+            node for node in walk(factor.logp for factor in spec.factors) if not node.free and node.dtype == "int64"
+        ]
         counts = [spec.evaluate(node).ravel() for node in nodes if node.kind in ("Data", "Constant", "cast")]
-        lists = {name: x for name, x in self.constants.items() if isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind == "f"}
+        lists = {
+            name: x
+            for name, x in self.constants.items()
+            if isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind == "f"
+        }
         for name, x in (values | lists).items():
             known = np.flatnonzero(~_empty(x))
             for row in known[x[known] != np.rint(x[known])][:1] if x.dtype.kind == "f" else ():
                 if any(np.array_equal(other, np.trunc(x[known])) for other in counts):
-                    raise InputError(f"{self._where(name, rows[row] if name in values else row)}: {x[row]:g} is not a whole number, and the model takes it as a count.")
+                    raise InputError(
+                        f"{self._where(name, rows[row] if name in values else row)}: {x[row]:g} is not a whole number, and the model takes it as a count."
+                    )
         try:
             find_support(spec)
         except ModelError as error:
@@ -113,9 +130,15 @@ def _empty(x: Array) -> Array:
 
 def gather(options: argparse.Namespace) -> Inputs:
     build = catalogue.builder(options.model)
-    parameters = {name: p for name, p in inspect.signature(build).parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    parameters = {
+        name: p
+        for name, p in inspect.signature(build).parameters.items()
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    }
     mapped = _by_argument(pairs(options.column, "--column"), parameters)
-    inputs = Inputs(build, {name: constant(text) for name, text in _by_argument(pairs(options.set, "--set"), parameters).items()})
+    inputs = Inputs(
+        build, {name: constant(text) for name, text in _by_argument(pairs(options.set, "--set"), parameters).items()}
+    )
     for name, value in inputs.constants.items():
         if isinstance(parameters[name].default, int | float) and not isinstance(value, int | float):
             raise InputError(f"--set {name} takes one number, with a point as its decimal mark.")
@@ -127,17 +150,32 @@ def gather(options: argparse.Namespace) -> Inputs:
     else:
         _read_columns(inputs, options, {name: mapped.get(name, name) for name in open_}, parameters, mapped)
         # The default data belong together, so none of them may stay when a file replaces the others.
-        needed = [name for name in open_ if name not in inputs.values and (parameters[name].default is inspect.Parameter.empty or _is_rows(parameters[name]))]
+        needed = [
+            name
+            for name in open_
+            if name not in inputs.values
+            and (parameters[name].default is inspect.Parameter.empty or _is_rows(parameters[name]))
+        ]
     if needed or (options.data is not None and not inputs.values):
         name = needed[0] if needed else next(iter(open_), "ARG")
-        found = f" The columns of {options.data} are: {', '.join(h for h in inputs.table.headers if h.strip())}." if inputs.table else ""
-        raise InputError(f"The model needs '{name}'.{found} Give it with {'--column ' + name + '=COLUMN' if inputs.table else 'a data file'} or --set {name}=VALUE.")
+        found = (
+            f" The columns of {options.data} are: {', '.join(h for h in inputs.table.headers if h.strip())}."
+            if inputs.table
+            else ""
+        )
+        raise InputError(
+            f"The model needs '{name}'.{found} Give it with {'--column ' + name + '=COLUMN' if inputs.table else 'a data file'} or --set {name}=VALUE."
+        )
     return inputs
 
 
 def _is_rows(parameter: inspect.Parameter) -> bool:
     """Whether the default is a column of data. A keyword-only argument is a constant of the model."""
-    return parameter.kind is not parameter.KEYWORD_ONLY and not isinstance(parameter.default, str) and hasattr(parameter.default, "__len__")
+    return (
+        parameter.kind is not parameter.KEYWORD_ONLY
+        and not isinstance(parameter.default, str)
+        and hasattr(parameter.default, "__len__")
+    )
 
 
 def _by_argument(given: Mapping[str, str], parameters: Mapping[str, Any]) -> dict[str, str]:
@@ -148,7 +186,13 @@ def _by_argument(given: Mapping[str, str], parameters: Mapping[str, Any]) -> dic
     return {names.get(name) or names[name.casefold()]: value for name, value in given.items()}
 
 
-def _read_columns(inputs: Inputs, options: argparse.Namespace, columns: Mapping[str, str], parameters: Mapping[str, inspect.Parameter], mapped: Mapping[str, str]) -> None:
+def _read_columns(
+    inputs: Inputs,
+    options: argparse.Namespace,
+    columns: Mapping[str, str],
+    parameters: Mapping[str, inspect.Parameter],
+    mapped: Mapping[str, str],
+) -> None:
     from bayespe.cli.tables import key, read_table
 
     wanted = {key(column) for column in [*columns.values(), getattr(options, "by", None)] if column}
@@ -158,10 +202,16 @@ def _read_columns(inputs: Inputs, options: argparse.Namespace, columns: Mapping[
     for name, column in inputs.columns.items():
         default = parameters[name].default
         words = default is inspect.Parameter.empty or default is None
-        if (_is_rows(parameters[name]) and np.asarray(default).dtype.kind in "UO") or (words and not table.text(column).str.match(r"[-+.,\u2212]?\d").any() and not table.text(column).str.lower().isin(["true", "false", ""]).all()):
+        if (_is_rows(parameters[name]) and np.asarray(default).dtype.kind in "UO") or (
+            words
+            and not table.text(column).str.match(r"[-+.,\u2212]?\d").any()
+            and not table.text(column).str.lower().isin(["true", "false", ""]).all()
+        ):
             inputs.values[name] = table.text(column).to_numpy(str)
         else:
             inputs.values[name] = table.numbers(column)
         inputs.missing[name] = int(_empty(inputs.values[name]).sum())
-    counted = "".join(f", {count} missing in '{inputs.columns[name]}'" for name, count in inputs.missing.items() if count)
+    counted = "".join(
+        f", {count} missing in '{inputs.columns[name]}'" for name, count in inputs.missing.items() if count
+    )
     inputs.notes.append(f"Data: {len(table.cells)} rows of {', '.join(inputs.columns.values())}{counted}")

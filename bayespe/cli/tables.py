@@ -48,13 +48,17 @@ class Table:
         exact = [place for place in places if self.headers[place].strip() == column]
         if len(places := exact or places) != 1:
             found = ", ".join(header for header in self.headers if header.strip())
-            raise InputError(f"{self.path} has {len(places) or 'no'} columns named '{column}'. Its columns are: {found}.")
+            raise InputError(
+                f"{self.path} has {len(places) or 'no'} columns named '{column}'. Its columns are: {found}."
+            )
         return self.cells[places[0]]
 
     def text(self, column: str) -> pd.Series:
         values = self._column(column)
         if not isinstance(values.dtype, pd.StringDtype):
-            values = values.map(lambda x: "" if pd.isna(x) else str(int(x)) if isinstance(x, float) and x.is_integer() else str(x)).astype(str)
+            values = values.map(
+                lambda x: "" if pd.isna(x) else str(int(x)) if isinstance(x, float) and x.is_integer() else str(x)
+            ).astype(str)
         return values.fillna("").str.strip().str.normalize("NFC")
 
     def where(self, column: str, row: int) -> str:
@@ -65,7 +69,11 @@ class Table:
         values = self._column(column)
         if values.dtype.kind in "iufb":
             return values.to_numpy(float, na_value=np.nan)
-        stored = values.map(lambda x: isinstance(x, int | float)).to_numpy(bool) if values.dtype == object else np.zeros(len(values), bool)
+        stored = (
+            values.map(lambda x: isinstance(x, int | float)).to_numpy(bool)
+            if values.dtype == object
+            else np.zeros(len(values), bool)
+        )
         text = _tidy(values.mask(stored, ""))
         result, typed = np.full(len(text), np.nan), ~text.isin(_MISSING).to_numpy()
         result[stored] = values[stored].to_numpy(float)
@@ -74,7 +82,12 @@ class Table:
         for row in np.flatnonzero(~fits[mark])[:1]:
             other = f" with '{mark}' as the decimal mark" if any(fit[row] for fit in fits.values()) else ""
             raise InputError(f"{self.where(column, row)}: {values.iloc[row]!r} is not a number{other}.")
-        result[typed] = text[typed].str.replace(f"[ '{',' if mark == '.' else '.'}]", "", regex=True).str.replace(",", ".").astype("double[pyarrow]")
+        result[typed] = (
+            text[typed]
+            .str.replace(f"[ '{',' if mark == '.' else '.'}]", "", regex=True)
+            .str.replace(",", ".")
+            .astype("double[pyarrow]")
+        )
         return result
 
     def _mark(self, column: str, text: pd.Series, fits: dict[str, Array]) -> str:
@@ -91,15 +104,23 @@ class Table:
         seen = "." if "." in text.iloc[row] else ","
         if (seen == ",") == (self.delimiter == ";"):
             return seen
-        raise InputError(f"{self.where(column, row)}: the '{seen}' in {text.iloc[row]!r} may mark decimals or thousands. Say which with --decimal . or --decimal ,")
+        raise InputError(
+            f"{self.where(column, row)}: the '{seen}' in {text.iloc[row]!r} may mark decimals or thousands. Say which with --decimal . or --decimal ,"
+        )
 
     def refuse_totals(self, columns: Collection[str]) -> None:
         """A last row that sums up the others would pass for an observation."""
         for row in range(max(len(self.cells) - 3, 1), len(self.cells)):
             for place, cell in enumerate(self.cells.iloc[row]):
-                once = isinstance(cell, str) and re.fullmatch(_TOTALS, key(cell)) and (self.cells[place] == cell).sum() == 1
+                once = (
+                    isinstance(cell, str)
+                    and re.fullmatch(_TOTALS, key(cell))
+                    and (self.cells[place] == cell).sum() == 1
+                )
                 if once and any(self.text(column).iloc[row] for column in columns):
-                    raise InputError(f"{self.path}, row {self.cells.index[row]}: '{cell}' looks like a summary and not an observation. Delete or rename that row.")
+                    raise InputError(
+                        f"{self.path}, row {self.cells.index[row]}: '{cell}' looks like a summary and not an observation. Delete or rename that row."
+                    )
 
 
 def _tidy(values: pd.Series) -> pd.Series:
@@ -112,36 +133,63 @@ def checked_path(path: str) -> Path:
     if not file.exists() or file.is_dir():
         raise InputError(f"There is no file {path}.")
     if file.stat().st_size > LARGEST_FILE:
-        raise InputError(f"{path} has {file.stat().st_size / 1e6:.0f} MB, and the limit is {LARGEST_FILE / 1e6:.0f} MB. Pass larger data as arrays, from Python.")
+        raise InputError(
+            f"{path} has {file.stat().st_size / 1e6:.0f} MB, and the limit is {LARGEST_FILE / 1e6:.0f} MB. Pass larger data as arrays, from Python."
+        )
     return file
 
 
 def text_of(path: str) -> str:
     from charset_normalizer import from_bytes
 
-    if (found := from_bytes(checked_path(path).read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()) is None:
+    if (
+        found := from_bytes(
+            checked_path(path).read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0
+        ).best()
+    ) is None:
         raise InputError(f"{path} is not text. Save it as CSV (UTF-8), or as xlsx.")
     return str(found).lstrip("\ufeff")
 
 
-def read_table(path: str, is_wanted: Callable[[str], bool], *, sheet: str | None = None, decimal: str | None = None, text: str | None = None) -> Table:
+def read_table(
+    path: str,
+    is_wanted: Callable[[str], bool],
+    *,
+    sheet: str | None = None,
+    decimal: str | None = None,
+    text: str | None = None,
+) -> Table:
     """The header is the first row that names the most of the wanted columns; rows above it and empty rows are skipped."""
     suffix = checked_path(path).suffix.lower()
     try:
         if suffix in (".parquet", ".pq"):
             frame = pd.read_parquet(path)
             frame = frame.reset_index(drop=not any(frame.index.names))
-            return Table(path, frame.set_axis(range(frame.shape[1]), axis=1).set_axis(range(1, len(frame) + 1)), list(map(str, frame.columns)), None, decimal)
+            return Table(
+                path,
+                frame.set_axis(range(frame.shape[1]), axis=1).set_axis(range(1, len(frame) + 1)),
+                list(map(str, frame.columns)),
+                None,
+                decimal,
+            )
         if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
             from python_calamine import CalamineWorkbook
 
             book = CalamineWorkbook.from_path(path)
-            sheets = [book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in ([sheet] if sheet else book.sheet_names)]
+            sheets = [
+                book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+                for name in ([sheet] if sheet else book.sheet_names)
+            ]
             readings = [(None, lambda rows=rows: iter(rows)) for rows in sheets]
         else:
             content = text_of(path) if text is None else text
-            readings = [(d, lambda d=d: csv.reader(io.StringIO(content, newline=None), delimiter=d, skipinitialspace=True)) for d in _DELIMITERS]  # type: ignore[misc]
-        (_, _, _, header), delimiter, rows = max(((_fit(rows(), is_wanted), d, rows) for d, rows in readings), key=lambda found: found[0][:3])
+            readings = [
+                (d, lambda d=d: csv.reader(io.StringIO(content, newline=None), delimiter=d, skipinitialspace=True))
+                for d in _DELIMITERS
+            ]  # type: ignore[misc]
+        (_, _, _, header), delimiter, rows = max(
+            ((_fit(rows(), is_wanted), d, rows) for d, rows in readings), key=lambda found: found[0][:3]
+        )
         return _table(path, list(rows()), header, delimiter, decimal)
     except InputError:
         raise
@@ -160,19 +208,31 @@ def _fit(rows: Iterator[list[object]], is_wanted: Callable[[str], bool]) -> tupl
     scores = [(len({key(cell) for cell in row if is_wanted(key(cell))}), _filled(row)) for row in top]
     most = max(scores)[0]
     # A title may happen to be a column's name, but it is narrower than the header.
-    header = scores.index(max(scores)) if most else next((i for i, (_, width) in enumerate(scores) if width == max(scores)[1]), 0)
+    header = (
+        scores.index(max(scores))
+        if most
+        else next((i for i, (_, width) in enumerate(scores) if width == max(scores)[1]), 0)
+    )
     return most, all(_filled(row) <= len(top[header]) for row in top[header:]), len(top[header]), header
 
 
 def _table(path: str, rows: list[list[object]], header: int, delimiter: str | None, decimal: str | None) -> Table:
-    if not any(map(_filled, rows[: _HEADER_WITHIN])):
+    if not any(map(_filled, rows[:_HEADER_WITHIN])):
         raise InputError(f"{path} is empty.")
     headers = list(map(str, rows[header]))
-    cells = pd.DataFrame(rows[header + 1 :], index=range(header + 2, len(rows) + 1), dtype=object if delimiter is None else str)
-    cells = cells.reindex(columns=range(max(cells.shape[1], len(headers)))).astype(object if delimiter is None else str).fillna("")
+    cells = pd.DataFrame(
+        rows[header + 1 :], index=range(header + 2, len(rows) + 1), dtype=object if delimiter is None else str
+    )
+    cells = (
+        cells.reindex(columns=range(max(cells.shape[1], len(headers))))
+        .astype(object if delimiter is None else str)
+        .fillna("")
+    )
     filled = cells.apply(lambda column: column.astype(str).str.strip() != "") if len(cells) else cells.astype(bool)
     for row in cells.index[filled.iloc[:, len(headers) :].any(axis=1)][:1]:
-        raise InputError(f"{path}, row {row} has more cells than the header. If commas mark decimals, separate the columns by semicolons.")
+        raise InputError(
+            f"{path}, row {row} has more cells than the header. If commas mark decimals, separate the columns by semicolons."
+        )
     cells = cells.loc[filled.any(axis=1), : len(headers) - 1]
     if not len(cells):
         raise InputError(f"{path} has no rows under its header.")

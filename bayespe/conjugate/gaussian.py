@@ -25,7 +25,13 @@ LARGEST_SYSTEM = 3000
 
 
 def solve_gaussian(spec: Spec, support: Support, linker: Linker, block: Block) -> Joint:
-    spreads = [node for f in block.factors if f.distribution.family in GAUSSIAN for key, node in f.distribution.args.items() if key != "mu"]
+    spreads = [
+        node
+        for f in block.factors
+        if f.distribution.family in GAUSSIAN
+        for key, node in f.distribution.args.items()
+        if key != "mu"
+    ]
     noises = sorted(frozenset().union(*(node.free for node in spreads)))
     names = [name for name in block.names if name not in noises]
     if len(noises) > 1:
@@ -51,9 +57,13 @@ def solve_gaussian(spec: Spec, support: Support, linker: Linker, block: Block) -
 class Gaussian(Joint):
     """theta | s ~ Normal(centre, s**2 inv(R' R)), where s = noise**power, or 1 for a part with known noise."""
 
-    def __init__(self, spec: Spec, names: Sequence[str], parts: Sequence[Squares], noise: str | None, kernel: Kernel | None) -> None:
+    def __init__(
+        self, spec: Spec, names: Sequence[str], parts: Sequence[Squares], noise: str | None, kernel: Kernel | None
+    ) -> None:
         ends = np.cumsum([0, *(spec.size(name) for name in names)])
-        self.places = {name: slice(a * spec.batch, b * spec.batch) for name, a, b in zip(names, ends, ends[1:], strict=False)}
+        self.places = {
+            name: slice(a * spec.batch, b * spec.batch) for name, a, b in zip(names, ends, ends[1:], strict=False)
+        }
         self.size, self.noise = int(ends[-1]) * spec.batch, noise
         first = {spec.node(name): int(start) for name, start in zip(names, ends, strict=False)}
         powers = {part.power for part in parts if part.noise}
@@ -66,7 +76,9 @@ class Gaussian(Joint):
         laws: dict[str, Density] = {}
         self.nu, self.unit = np.full(self.size, np.inf), np.ones(self.size)
         if noise is not None and kernel is not None:
-            laws[noise] = self._solve_noise(noise, kernel, np.concatenate(scaled), np.concatenate([row.count for row in rows]), residuals)
+            laws[noise] = self._solve_noise(
+                noise, kernel, np.concatenate(scaled), np.concatenate([row.count for row in rows]), residuals
+            )
         scale = np.sqrt((self.inverse**2).sum(axis=1) * self.unit)
         for name, place in self.places.items():
             laws[name] = student(self.centre[place], scale[place], self.nu[place])
@@ -77,8 +89,16 @@ class Gaussian(Joint):
     def _factorise(self, rows: Sequence[Rows], noise: Array) -> tuple[Array, Array]:
         """Solve each connected part by QR. Returns the sums of squares that remain, and the noise of each."""
         starts = np.cumsum([0, *(len(row.matrix) for row in rows)])
-        row_of = np.concatenate([np.repeat(start + np.arange(len(r.matrix)), r.index.shape[1]) for start, r in zip(starts, rows, strict=False)])
-        column, coef = np.concatenate([r.index.ravel() for r in rows]), np.concatenate([r.matrix[:, :-1].ravel() for r in rows])
+        row_of = np.concatenate(
+            [
+                np.repeat(start + np.arange(len(r.matrix)), r.index.shape[1])
+                for start, r in zip(starts, rows, strict=False)
+            ]
+        )
+        column, coef = (
+            np.concatenate([r.index.ravel() for r in rows]),
+            np.concatenate([r.matrix[:, :-1].ravel() for r in rows]),
+        )
         row_of, column, coef = (x[coef != 0] for x in (row_of, column, coef))
         offset = np.concatenate([r.matrix[:, -1] for r in rows])
         leader = np.full(len(offset), -1)
@@ -89,9 +109,13 @@ class Gaussian(Joint):
         noise_of = np.full(len(sizes), -1)
         noise_of[row_part[used]] = noise[used]
         if (noise_of[row_part[used]] != noise[used]).any():
-            raise NotConjugate(f"'{self.noise}' scales some of the Gaussian factors of {', '.join(map(repr, self.places))} but not all")
+            raise NotConjugate(
+                f"'{self.noise}' scales some of the Gaussian factors of {', '.join(map(repr, self.places))} but not all"
+            )
         if sizes.max(initial=0) > LARGEST_SYSTEM or len(offset) * sizes.max(initial=0) > 2e8 * len(sizes):
-            raise NotConjugate(f"a linear-Gaussian system of {sizes.max()} connected unknowns is beyond the limit of {LARGEST_SYSTEM}")
+            raise NotConjugate(
+                f"a linear-Gaussian system of {sizes.max()} connected unknowns is beyond the limit of {LARGEST_SYSTEM}"
+            )
         self.centre, self.source, self.log_det = np.zeros(self.size), noise_of[part], 0.0
         squares, entries, order = np.zeros(len(sizes)), [], np.argsort(part, kind="stable")
         for dim in np.unique(sizes):
@@ -110,19 +134,27 @@ class Gaussian(Joint):
             self.centre[columns] = np.linalg.solve(root, full[:, :-1, -1:])[..., 0]
             squares[members], self.log_det = full[:, -1, -1] ** 2, self.log_det + np.log(diagonal).sum()
             i, j = np.triu_indices(dim)
-            entries.append([columns[:, i].ravel(), columns[:, j].ravel(), root[:, i, j].ravel(), inverse[:, i, j].ravel()])
+            entries.append(
+                [columns[:, i].ravel(), columns[:, j].ravel(), root[:, i, j].ravel(), inverse[:, i, j].ravel()]
+            )
         i, j, *values = (np.concatenate(x) for x in zip(*entries, strict=True)) if entries else (np.zeros(0, int),) * 4
         self.root, self.inverse = (sparse.csr_array((x, (i, j)), shape=(self.size, self.size)) for x in values)
         return np.concatenate([squares, offset[~used] ** 2]), np.concatenate([noise_of, noise[~used]])
 
-    def _solve_noise(self, name: str, kernel: Kernel, noise: Array, count: Array, residuals: tuple[Array, Array]) -> Gamma:
+    def _solve_noise(
+        self, name: str, kernel: Kernel, noise: Array, count: Array, residuals: tuple[Array, Array]
+    ) -> Gamma:
         def total(values: Any, element: Array) -> Array:
             return np.bincount(element + 1, values, len(kernel.lower) + 1)[1:]
 
-        self.kernel = kernel + Kernel(log=-self.power * np.rint(total(count, noise)), powers={-2 * self.power: total(*residuals) / 2})
+        self.kernel = kernel + Kernel(
+            log=-self.power * np.rint(total(count, noise)), powers={-2 * self.power: total(*residuals) / 2}
+        )
         law = law_of(self.kernel + Kernel(log=self.power * total(None, self.source)), name)
         if not isinstance(law, Gamma) or law.power != -2 * self.power:
-            raise NotConjugate(f"the prior of '{name}' is bounded or not conjugate, so the coefficients have no closed form")
+            raise NotConjugate(
+                f"the prior of '{name}' is bounded or not conjugate, so the coefficients have no closed form"
+            )
         shape, rate = law.at()
         self.nu, self.unit = np.append(2 * shape, np.inf)[self.source], np.append(rate / shape, 1.0)[self.source]
         return law
@@ -141,7 +173,10 @@ class Gaussian(Joint):
         return points | {name: theta[place] for name, place in self.places.items()}
 
     def logpdf(self, points: Points) -> Array:
-        theta, spread = np.concatenate([points[name] for name in self.places] or [np.zeros((0, 1))]), self._spread(points)
+        theta, spread = (
+            np.concatenate([points[name] for name in self.places] or [np.zeros((0, 1))]),
+            self._spread(points),
+        )
         z = self.root @ (theta - self.centre[:, None]) / spread
         value = self.log_det - (z**2 / 2 + np.log(spread * np.sqrt(2 * np.pi))).sum(axis=0)
         if self.noise is None:
@@ -162,9 +197,16 @@ class Gaussian(Joint):
         if self.noise in matrices or not self._common_noise:
             return None
         rows = next(iter(matrices.values())).shape[0]
-        blocks = [matrices.get(name, sparse.csr_array((rows, place.stop - place.start))) for name, place in self.places.items()]
+        blocks = [
+            matrices.get(name, sparse.csr_array((rows, place.stop - place.start)))
+            for name, place in self.places.items()
+        ]
         matrix = sparse.hstack(blocks, format="csr")
-        return matrix @ self.centre, ((matrix @ self.inverse) ** 2).sum(axis=1) * self.unit[0], np.full(rows, self.nu[0])
+        return (
+            matrix @ self.centre,
+            ((matrix @ self.inverse) ** 2).sum(axis=1) * self.unit[0],
+            np.full(rows, self.nu[0]),
+        )
 
 
 def student(centre: Array, scale: Array, nu: Array) -> Density:

@@ -35,7 +35,11 @@ class Kernel:
 
     def _scaled(self, change: Callable[[Any], Any]) -> "Kernel":
         """Apply a linear map to the coefficients that add."""
-        linear = {name: change(value) for name in ("log", "log1m", "precision", "wave") if (value := getattr(self, name)) is not None}
+        linear = {
+            name: change(value)
+            for name in ("log", "log1m", "precision", "wave")
+            if (value := getattr(self, name)) is not None
+        }
         return replace(self, powers={k: change(rate) for k, rate in self.powers.items()}, **linear)
 
     def mapped(self, move: Callable[[Any], Any]) -> "Kernel":
@@ -50,16 +54,26 @@ class Kernel:
         def total(a: Any, b: Any) -> Any:
             return b if a is None else a if b is None else a + b
 
-        precision, centre = total(self.precision, other.precision), other.centre if self.precision is None else self.centre
+        precision, centre = (
+            total(self.precision, other.precision),
+            other.centre if self.precision is None else self.centre,
+        )
         if self.precision is not None and other.precision is not None:
-            heavy, light = (np.where(self.precision > other.precision, a, b) for a, b in ((self.centre, other.centre), (other.centre, self.centre)))
+            heavy, light = (
+                np.where(self.precision > other.precision, a, b)
+                for a, b in ((self.centre, other.centre), (other.centre, self.centre))
+            )
             centre = heavy + np.nan_to_num(np.minimum(self.precision, other.precision) / precision) * (light - heavy)
         return Kernel(
-            log=total(self.log, other.log), log1m=total(self.log1m, other.log1m), wave=total(self.wave, other.wave),
+            log=total(self.log, other.log),
+            log1m=total(self.log1m, other.log1m),
+            wave=total(self.wave, other.wave),
             powers={k: total(self.powers.get(k), other.powers.get(k)) for k in {**self.powers, **other.powers}},
-            precision=precision, centre=centre,
-            lower=np.maximum(self.lower, other.lower), upper=np.minimum(self.upper, other.upper),
-        )  # fmt: skip
+            precision=precision,
+            centre=centre,
+            lower=np.maximum(self.lower, other.lower),
+            upper=np.minimum(self.upper, other.upper),
+        )
 
     @np.errstate(all="ignore")
     def __call__(self, x: Array) -> Array:
@@ -89,17 +103,27 @@ class Kernel:
             moved = Kernel(precision=self.precision * coef**2, centre=(self.centre - offset) / coef, **bounds)
             return moved if power == 1 else None
         if self.wave is not None:
-            return Kernel(wave=self.wave * np.exp(-1j * offset), **bounds) if power == 1 and (unused | (coef == 1)).all() else None
+            return (
+                Kernel(wave=self.wave * np.exp(-1j * offset), **bounds)
+                if power == 1 and (unused | (coef == 1)).all()
+                else None
+            )
         plain, flipped = unused | ((offset == 0) & (coef > 0)), (offset == -coef) & (coef < 0)
         if self.log is None and self.log1m is None and not self.powers:
             return Kernel(**bounds) if power == 1 or plain.all() else None
-        if not (plain | flipped).all() or (self.log1m is not None and (power != 1 or not (unused | (np.abs(coef) == 1)).all())):
+        if not (plain | flipped).all() or (
+            self.log1m is not None and (power != 1 or not (unused | (np.abs(coef) == 1)).all())
+        ):
             return None
         if plain.all():
             powers = {k * power: rate * coef**k for k, rate in self.powers.items()}
             return Kernel(log=None if self.log is None else self.log * power, log1m=self.log1m, powers=powers, **bounds)
         log, log1m = (0.0 if value is None else value for value in (self.log, self.log1m))
-        return None if self.powers else Kernel(log=np.where(plain, log, log1m), log1m=np.where(plain, log1m, log), **bounds)
+        return (
+            None
+            if self.powers
+            else Kernel(log=np.where(plain, log, log1m), log1m=np.where(plain, log1m, log), **bounds)
+        )
 
     @np.errstate(all="ignore")
     def gathered(self, index: Array, counts: Array, size: int) -> "Kernel":
@@ -114,7 +138,11 @@ class Kernel:
         def total(values: Any) -> Array:
             if np.iscomplexobj(values):
                 return total(values.real) + 1j * total(values.imag)
-            return rows(values).sum(axis=axes, dtype=float) if places is None else np.bincount(places, rows(values).ravel(), size * batch)
+            return (
+                rows(values).sum(axis=axes, dtype=float)
+                if places is None
+                else np.bincount(places, rows(values).ravel(), size * batch)
+            )
 
         def tightest(values: Any, neutral: float, tighter: np.ufunc) -> Array:
             if places is None:
@@ -128,4 +156,9 @@ class Kernel:
         for _ in range(0 if self.precision is None else 2):  # The second pass restores digits lost far from zero.
             so_far = centre if places is None else centre[places].reshape(counts.shape)
             centre = centre + np.nan_to_num(total(self.precision * (self.centre - so_far)) / summed.precision)
-        return replace(summed, centre=centre, lower=tightest(self.lower, -np.inf, np.fmax), upper=tightest(self.upper, np.inf, np.fmin))
+        return replace(
+            summed,
+            centre=centre,
+            lower=tightest(self.lower, -np.inf, np.fmax),
+            upper=tightest(self.upper, np.inf, np.fmin),
+        )

@@ -30,12 +30,16 @@ def matrices_of(spec: Spec, link: Link, shape: tuple[int, ...]) -> tuple[Array, 
     offset, matrices = flat(link.offset), {}
     for term in link.terms:
         name, columns = term.atom.payload, flat(term.index * spec.batch + np.arange(spec.batch))
-        matrix = sparse.csr_array((flat(term.coef), (np.arange(len(offset)), columns)), (len(offset), spec.size(name) * spec.batch))
+        matrix = sparse.csr_array(
+            (flat(term.coef), (np.arange(len(offset)), columns)), (len(offset), spec.size(name) * spec.batch)
+        )
         matrices[name] = matrices[name] + matrix if name in matrices else matrix
     return offset, matrices
 
 
-def linear_form(spec: Spec, joints: Sequence[Joint], link: Link, shape: tuple[int, ...]) -> tuple[Array, Array, Array] | None:
+def linear_form(
+    spec: Spec, joints: Sequence[Joint], link: Link, shape: tuple[int, ...]
+) -> tuple[Array, Array, Array] | None:
     """The centre, squared scale and degrees of freedom of an affine link, if it is Normal or Student's t."""
     if not link.direct or link.power != 1:
         return None
@@ -45,7 +49,9 @@ def linear_form(spec: Spec, joints: Sequence[Joint], link: Link, shape: tuple[in
     if None in parts or set(matrices) - {name for joint in used for name in joint.laws}:
         return None
     centre, variance, nu = np.array([*parts, (offset, 0 * offset, np.inf + offset)]).swapaxes(0, 1)
-    return None if len(parts) > 1 and np.isfinite(nu).any() else (centre.sum(axis=0), variance.sum(axis=0), nu.min(axis=0))
+    return (
+        None if len(parts) > 1 and np.isfinite(nu).any() else (centre.sum(axis=0), variance.sum(axis=0), nu.min(axis=0))
+    )
 
 
 def closed_predictive(spec: Spec, linker: Linker, joints: Sequence[Joint], factor: Factor) -> Law | None:
@@ -64,7 +70,7 @@ def closed_predictive(spec: Spec, linker: Linker, joints: Sequence[Joint], facto
 def _gaussian(spec: Spec, linker: Linker, joints: Sequence[Joint], factor: Factor, shape: tuple[int, ...]) -> Density:
     form = linear_form(spec, joints, linker(factor.distribution.args["mu"]), shape)
     spread = linker(factor.distribution.args["sigma"])
-    if form is None or spread.terms and not (spread.monomial and spread.direct):
+    if form is None or (spread.terms and not (spread.monomial and spread.direct)):
         raise NotConjugate
     centre, variance, nu = form
     size, unit = spread.offset, 1.0
@@ -99,8 +105,16 @@ def _by_rule(spec: Spec, linker: Linker, joints: Sequence[Joint], factor: Factor
     def flat(x: Array) -> Array:
         return np.broadcast_to(x, (*shape, spec.batch)).ravel()
 
-    known = {name: flat(spec.evaluate(node)[..., None, :] if family == "Multinomial" else spec.evaluate(node)) * 1.0 for name, node in args.items()}
-    offset, coef, source, base = flat(link.offset), flat(term.coef), flat(term.index * spec.batch + np.arange(spec.batch)), rule.base
+    known = {
+        name: flat(spec.evaluate(node)[..., None, :] if family == "Multinomial" else spec.evaluate(node)) * 1.0
+        for name, node in args.items()
+    }
+    offset, coef, source, base = (
+        flat(link.offset),
+        flat(term.coef),
+        flat(term.index * spec.batch + np.arange(spec.batch)),
+        rule.base,
+    )
 
     @np.errstate(all="ignore")
     def curve(y: Array, element: Array) -> Array:
@@ -109,7 +123,11 @@ def _by_rule(spec: Spec, linker: Linker, joints: Sequence[Joint], factor: Factor
         moved = kernel.through(offset[element], coef[element], link.power)
         if moved is None:
             raise NotConjugate
-        return base(value=y, **given) + kernel.log * np.log(np.abs(coef[element])) + _log_evidence(posterior, source[element], moved)
+        return (
+            base(value=y, **given)
+            + kernel.log * np.log(np.abs(coef[element]))
+            + _log_evidence(posterior, source[element], moved)
+        )
 
     lower, upper = (np.broadcast_to(end, len(source)) * 1.0 for end in rule.support(**known))
     if not coef.all():
@@ -119,7 +137,9 @@ def _by_rule(spec: Spec, linker: Linker, joints: Sequence[Joint], factor: Factor
     discrete = factor.value.dtype != "float64"
     hints = known["mu"][:, None] if "mu" in known else np.empty((1, 0))
     reach = (-1e10, 1e10) if discrete else (-1e100, 1e100)
-    return Density(Line(curve=curve, lower=lower, upper=upper, discrete=discrete, reach=reach, hints=hints, kinks=hints))
+    return Density(
+        Line(curve=curve, lower=lower, upper=upper, discrete=discrete, reach=reach, hints=hints, kinks=hints)
+    )
 
 
 def _log_evidence(posterior: Beta | Gamma | Pareto, element: Array, kernel: Kernel) -> Array:
@@ -129,7 +149,11 @@ def _log_evidence(posterior: Beta | Gamma | Pareto, element: Array, kernel: Kern
         return special.betaln(first + kernel.log, second + kernel.log1m)
     if isinstance(posterior, Gamma) and set(kernel.powers) == {posterior.power}:
         shape = first + kernel.log / posterior.power
-        return special.gammaln(shape) - shape * np.log1p(kernel.powers[posterior.power] / second) - (shape - first) * np.log(second)
+        return (
+            special.gammaln(shape)
+            - shape * np.log1p(kernel.powers[posterior.power] / second)
+            - (shape - first) * np.log(second)
+        )
     if isinstance(posterior, Pareto) and kernel.log1m is None and not kernel.powers:
         return (kernel.log - first) * np.log(np.maximum(kernel.lower / second, 1))
     raise NotConjugate
@@ -142,4 +166,12 @@ def _categorical(spec: Spec, link: Link, joint: Dirichlet, shape: tuple[int, ...
     rows = np.broadcast_to(term.index * spec.batch + np.arange(spec.batch), (*shape, count, spec.batch))
     logs = np.log(joint.laws[joint.name].mean().value[rows.swapaxes(-1, -2).reshape(-1, count)])
     ends = np.zeros(len(logs))
-    return Density(Line(curve=lambda y, e: logs[e, y.astype(int)], lower=ends, upper=ends + count - 1, discrete=True, hints=np.arange(count)[None] * 1.0))
+    return Density(
+        Line(
+            curve=lambda y, e: logs[e, y.astype(int)],
+            lower=ends,
+            upper=ends + count - 1,
+            discrete=True,
+            hints=np.arange(count)[None] * 1.0,
+        )
+    )

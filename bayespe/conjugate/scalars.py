@@ -26,8 +26,12 @@ class Truncated(Density):
     """A known kernel whose constant has no formula that holds far out in a tail, and so is integrated."""
 
     def __init__(self, kernel: Kernel, name: str) -> None:
-        hints = np.nan_to_num(np.angle(kernel.wave) if kernel.wave is not None else kernel.centre * np.ones_like(kernel.lower))
-        super().__init__(Line(curve=lambda x, e: kernel[e](x), lower=kernel.lower, upper=kernel.upper, hints=hints[:, None]))
+        hints = np.nan_to_num(
+            np.angle(kernel.wave) if kernel.wave is not None else kernel.centre * np.ones_like(kernel.lower)
+        )
+        super().__init__(
+            Line(curve=lambda x, e: kernel[e](x), lower=kernel.lower, upper=kernel.upper, hints=hints[:, None])
+        )
         self.name = name
 
     def __str__(self) -> str:
@@ -45,7 +49,9 @@ class Mixture(Density):
         ends = np.stack([part.bounds() for part in parts], axis=2)
         hints = np.concatenate([part.spread(np.array([0.01, 0.16, 0.5, 0.84, 0.99])) for part in parts], axis=1)
         kinks = np.where(np.isfinite(ends), ends, np.nan).transpose(1, 0, 2).reshape(len(hints), -1)
-        super().__init__(Line(curve=curve, lower=ends[0].min(axis=1), upper=ends[1].max(axis=1), hints=hints, kinks=kinks))
+        super().__init__(
+            Line(curve=curve, lower=ends[0].min(axis=1), upper=ends[1].max(axis=1), hints=hints, kinks=kinks)
+        )
 
     def __str__(self) -> str:
         if self.size > 1:
@@ -68,7 +74,11 @@ def kind_of(kernel: Kernel, name: str) -> str:
     """The family that the kernel's terms belong to."""
     powers = [k for k, rate in kernel.powers.items() if _present(rate)]
     kinds = ["Gamma"] * len(powers) + ["Beta"] * _present(kernel.log1m)
-    kinds = (kinds or ["Pareto"] * _present(kernel.log)) + ["Normal"] * _present(kernel.precision) + ["VonMises"] * _present(kernel.wave)
+    kinds = (
+        (kinds or ["Pareto"] * _present(kernel.log))
+        + ["Normal"] * _present(kernel.precision)
+        + ["VonMises"] * _present(kernel.wave)
+    )
     if len(kinds) > 1:
         raise NotConjugate(f"the prior of '{name}' is not conjugate to its likelihood")
     return kinds[0] if kinds else "Uniform"
@@ -100,7 +110,9 @@ def _own_kernel(support: Support, name: str) -> Kernel:
     return Kernel(lower=support.lower[name].ravel(), upper=support.upper[name].ravel())
 
 
-def kernels_of(spec: Spec, support: Support, linker: Linker, factors: Sequence[Factor], names: Sequence[str]) -> dict[str, Kernel]:
+def kernels_of(
+    spec: Spec, support: Support, linker: Linker, factors: Sequence[Factor], names: Sequence[str]
+) -> dict[str, Kernel]:
     """For each variable, the sum of what the factors say of it."""
     kernels = {name: _own_kernel(support, name) for name in names}
     for factor in factors:
@@ -128,11 +140,21 @@ def solve_scalars(spec: Spec, support: Support, linker: Linker, block: Block) ->
         own = reduce(add, (kernel for _, kernel in statistics(spec, linker, prior)))
         kernel = kernels[name] = own + evidence[name]
         if prior.distribution.family == "Dirichlet":
-            if len(priors) > 1 or kind_of(kernel, name) not in ("Pareto", "Uniform") or (kernel.lower > 0).any() or (kernel.upper < 1).any():
+            if (
+                len(priors) > 1
+                or kind_of(kernel, name) not in ("Pareto", "Uniform")
+                or (kernel.lower > 0).any()
+                or (kernel.upper < 1).any()
+            ):
                 raise NotConjugate(f"the Dirichlet prior of '{name}' is not conjugate to its likelihood")
             return Dirichlet(name, (kernel.log + 1).reshape(-1, spec.shape(name)[-1], spec.batch))
         laws[name] = law_of(kernel, name)
-        if isinstance(laws[name], Normal) and laws[name].size == 1 and _present(own.precision) and _present(evidence[name].precision):
+        if (
+            isinstance(laws[name], Normal)
+            and laws[name].size == 1
+            and _present(own.precision)
+            and _present(evidence[name].precision)
+        ):
             weight = (own.precision / kernel.precision).item()
             notes.append(
                 f"posterior mean of {name} = {1 - weight:.6g} x sample mean {evidence[name].centre.item():.6g} "
@@ -178,7 +200,9 @@ class Dirichlet(Joint):
         self.name, self.a = name, concentration
         marginal = Beta(alpha=self.a, beta=self.a.sum(axis=1, keepdims=True) - self.a)
         self.laws = {name: marginal}
-        self.description = [f"{name}: Dirichlet(a={np.array2string(self.a.squeeze(), precision=6, separator=', ', threshold=12)})"]
+        self.description = [
+            f"{name}: Dirichlet(a={np.array2string(self.a.squeeze(), precision=6, separator=', ', threshold=12)})"
+        ]
 
     def transform(self, u: Array) -> Points:
         draws = np.maximum(special.gammaincinv(self.a[..., None], u.reshape(*self.a.shape, -1)), 1e-300)
@@ -195,6 +219,12 @@ class Dirichlet(Joint):
         # With two categories a single pole is a point; with more it is a whole face of the simplex.
         shares = np.where(poles == 1, excess >= 0, excess) * 1.0
         mode = shares / shares.sum(axis=1, keepdims=True)
-        code = np.where(mode.all(axis=1, keepdims=True), Status.INTERIOR.code, Status.BOUNDARY.code) + 0 * excess.astype(int)
+        code = np.where(
+            mode.all(axis=1, keepdims=True), Status.INTERIOR.code, Status.BOUNDARY.code
+        ) + 0 * excess.astype(int)
         found = Numbers.of(mode.ravel(), status=code.ravel()).without(np.isnan(mode).ravel(), Status.NOT_UNIQUE)
-        return {self.name: found.without(np.broadcast_to(poles > (self.a.shape[1] == 2), mode.shape).ravel(), Status.UNBOUNDED)}
+        return {
+            self.name: found.without(
+                np.broadcast_to(poles > (self.a.shape[1] == 2), mode.shape).ravel(), Status.UNBOUNDED
+            )
+        }

@@ -44,7 +44,9 @@ def _match(spec: Spec, support: Support, block: Block) -> Joint:
         try:
             return solve_gaussian(spec, support, linker, block)
         except NotConjugate:
-            if sum(map(spec.size, block.names)) > 1 and any(f.distribution.family in GAUSSIAN and f.role == "data" for f in block.factors):
+            if sum(map(spec.size, block.names)) > 1 and any(
+                f.distribution.family in GAUSSIAN and f.role == "data" for f in block.factors
+            ):
                 raise
             raise refusal from None
 
@@ -62,6 +64,8 @@ def confirm(spec: Spec, block: Block, joint: Joint) -> None:
     counts = sum(float(np.abs(x).sum()) for x in spec.data.values() if x.dtype.kind == "i")
     squares = 0.0 if any(f.distribution.family in GAUSSIAN for f in block.factors) else 1e3 * (ratios**2).sum()
     rows = sum(x.size for x in spec.data.values())
-    tolerance = 1e-7 + 100 * EPSILON * (np.abs(own[usable]).max(initial=0) + (10 + rows**0.5) * ratios.sum() + 30 * counts + squares)
+    tolerance = 1e-7 + 100 * EPSILON * (
+        np.abs(own[usable]).max(initial=0) + (10 + rows**0.5) * ratios.sum() + 30 * counts + squares
+    )
     if usable.sum() < 2 or not np.ptp((own - claimed)[usable]) <= tolerance:
         raise NotConjugate(f"the closed form that {block} seemed to have does not match the model's density")

@@ -42,7 +42,11 @@ def squares_of(spec: Spec, linker: Linker, factor: Factor) -> list[Squares]:
     residual, spread = value - linker.affine(args["mu"]), linker(args["cov" if family == "MvNormal" else "sigma"])
     if spread.terms and not spread.monomial:
         raise NotConjugate(f"the spread of '{factor.name}' is not a known multiple of a power of one variable")
-    size, noise, index = (spread.terms[0].coef, spread.terms[0].atom, spread.terms[0].index) if spread.terms else (spread.offset, None, np.zeros(1, int))
+    size, noise, index = (
+        (spread.terms[0].coef, spread.terms[0].atom, spread.terms[0].index)
+        if spread.terms
+        else (spread.offset, None, np.zeros(1, int))
+    )
     counts = counted(spec, factor, residual)
     if family != "MvNormal":
         if not (size > 0).all():
@@ -54,7 +58,9 @@ def squares_of(spec: Spec, linker: Linker, factor: Factor) -> list[Squares]:
         root = np.linalg.cholesky(np.moveaxis(np.broadcast_to(size, (*spread.shape, size.shape[-1])), -1, 0))
     except np.linalg.LinAlgError:
         raise NotConjugate(f"the covariance of '{factor.name}' is not positive definite") from None
-    return [Squares(residual.times(np.moveaxis(np.linalg.inv(root), 0, -1)), counts, noise, index.flat[0], spread.power / 2)]
+    return [
+        Squares(residual.times(np.moveaxis(np.linalg.inv(root), 0, -1)), counts, noise, index.flat[0], spread.power / 2)
+    ]
 
 
 def _written_out(spec: Spec, linker: Linker, factor: Factor, node: Node, weight: Array) -> list[Squares]:
@@ -66,10 +72,18 @@ def _written_out(spec: Spec, linker: Linker, factor: Factor, node: Node, weight:
         return []
     if kind in ("add", "sub", "neg") and all(spec.evaluate.shape(arg) == spec.evaluate.shape(node) for arg in free):
         signs = [1 if kind == "add" or (kind == "sub" and place == 0) else -1 for place in range(len(args))]
-        return [part for sign, arg in zip(signs, args, strict=True) for part in _written_out(spec, linker, factor, arg, sign * weight)]
+        return [
+            part
+            for sign, arg in zip(signs, args, strict=True)
+            for part in _written_out(spec, linker, factor, arg, sign * weight)
+        ]
     if kind == "Join" and weight.size == 1:
         return [part for arg in free for part in _written_out(spec, linker, factor, arg, weight)]
-    if args and free == [args[0]] and (kind in ("Check", "Alloc") or (kind in ("Sum", "DimShuffle") and weight.size == 1)):
+    if (
+        args
+        and free == [args[0]]
+        and (kind in ("Check", "Alloc") or (kind in ("Sum", "DimShuffle") and weight.size == 1))
+    ):
         return _written_out(spec, linker, factor, args[0], weight.reshape(1) if weight.size == 1 else weight)
     if len(args) == 2 and len(free) == 1 and (kind == "mul" or (kind == "truediv" and args[0].free)):
         return _written_out(spec, linker, factor, free[0], weight * known[0] if kind == "mul" else weight / known[0])
@@ -122,7 +136,9 @@ def rows_of(part: Squares, first: Mapping[Node, int]) -> Rows:
         chosen, count = np.repeat(sample, width), np.repeat(counts / width, width)
         matrix = triangles(matrix, pattern, len(counts)).reshape(-1, width)
     each = iter(varying)
-    columns = np.stack([next(each)[chosen] if key.size > 1 else np.full(len(chosen), key.item()) for key in keys], axis=1)
+    columns = np.stack(
+        [next(each)[chosen] if key.size > 1 else np.full(len(chosen), key.item()) for key in keys], axis=1
+    )
     return Rows(columns[:, :-1], matrix, columns[:, -1], count)
 
 

@@ -103,7 +103,9 @@ def by_variable(factor: Factor, found: list[tuple[Node, Kernel]]) -> list[tuple[
 
 def not_linear(factor: Factor, atom: Node) -> NotConjugate:
     names = " and ".join(f"'{name}'" for name in sorted(atom.free))
-    return NotConjugate(f"'{factor.name}' depends on {names} through {atom.kind.lower()}(), which is neither affine nor a power")
+    return NotConjugate(
+        f"'{factor.name}' depends on {names} through {atom.kind.lower()}(), which is neither affine nor a power"
+    )
 
 
 def _is_finite(kernel: Kernel) -> bool:

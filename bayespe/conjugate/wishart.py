@@ -33,8 +33,15 @@ def _multiple(link: Link, pattern: Array) -> Array | None:
     """The factor by which each vector or matrix of the link repeats its one atom, if it does."""
     if len(link.terms) != 1 or link.power != 1 or link.shape[-pattern.ndim :] != pattern.shape:
         return None
-    coef, index = (np.broadcast_to(x[..., 0], link.shape).reshape(-1, pattern.size) for x in (link.terms[0].coef, link.terms[0].index))
-    return coef[:, 0].reshape(link.shape[: -pattern.ndim]) if (coef == coef[:, :1]).all() and (index == pattern.ravel()).all() else None
+    coef, index = (
+        np.broadcast_to(x[..., 0], link.shape).reshape(-1, pattern.size)
+        for x in (link.terms[0].coef, link.terms[0].index)
+    )
+    return (
+        coef[:, 0].reshape(link.shape[: -pattern.ndim])
+        if (coef == coef[:, :1]).all() and (index == pattern.ravel()).all()
+        else None
+    )
 
 
 def _rows(spec: Spec, linker: Linker, factor: Factor, name: str, size: int) -> tuple[Array, Array, Array]:
@@ -63,12 +70,18 @@ class Wishart(Joint):
         self.scale, size = np.linalg.inv(scatter), len(scatter)
         diagonal = np.eye(size, dtype=bool).ravel()
         spread = np.sqrt(np.outer(np.diag(self.scale), np.diag(self.scale))).ravel()
-        parts: list[tuple[Array, Density]] = [(np.flatnonzero(diagonal), Gamma(shape=nu / 2, rate=0.5 / np.diag(self.scale)))]
+        parts: list[tuple[Array, Density]] = [
+            (np.flatnonzero(diagonal), Gamma(shape=nu / 2, rate=0.5 / np.diag(self.scale)))
+        ]
         if size > 1:
-            parts.append((np.flatnonzero(~diagonal), _product(nu, spread[~diagonal], (self.scale.ravel() / spread)[~diagonal])))
+            parts.append(
+                (np.flatnonzero(~diagonal), _product(nu, spread[~diagonal], (self.scale.ravel() / spread)[~diagonal]))
+            )
         laws = {name: Scattered.of(parts)}
         if mean is not None:
-            laws[mean] = StudentT(nu=nu - size + 1, mu=centre, sigma=np.sqrt(np.diag(scatter) / (kappa * (nu - size + 1))))
+            laws[mean] = StudentT(
+                nu=nu - size + 1, mu=centre, sigma=np.sqrt(np.diag(scatter) / (kappa * (nu - size + 1)))
+            )
         self.laws = laws
         self.description = [f"{', '.join(laws)}: {'Normal-' if mean else ''}Wishart(nu={nu:g})"]
 
@@ -94,12 +107,22 @@ class Wishart(Joint):
         if self.mean is None:
             return value
         gap = points[self.mean].T - self.centre
-        return value + (log_det + size * np.log(self.kappa / (2 * np.pi)) - self.kappa * np.einsum("ni,nij,nj->n", gap, matrix, gap)) / 2
+        return (
+            value
+            + (
+                log_det
+                + size * np.log(self.kappa / (2 * np.pi))
+                - self.kappa * np.einsum("ni,nij,nj->n", gap, matrix, gap)
+            )
+            / 2
+        )
 
     def mode(self) -> dict[str, Numbers]:
         excess = self.nu - len(self.scale) - (self.mean is None)
         values = {self.name: excess * self.scale.ravel()} | ({self.mean: self.centre} if self.mean else {})
-        found = {name: Numbers.of(x, status=Status.INTERIOR if excess > 0 else Status.BOUNDARY) for name, x in values.items()}
+        found = {
+            name: Numbers.of(x, status=Status.INTERIOR if excess > 0 else Status.BOUNDARY) for name, x in values.items()
+        }
         return {name: numbers.without(np.array(excess < 0), Status.UNBOUNDED) for name, numbers in found.items()}
 
 

@@ -45,15 +45,22 @@ def moments(model: Any = None, *, data: Mapping[str, Any] | None = None, potenti
     spec = read(model, data)
     support = find_support(spec)
     matching = Matching(spec, likelihood_of(spec, potentials), support)
-    return _estimate(spec, matching.estimates(spec), [(matching.density.names, matching.density.rows, matching.error_directions())])
+    return _estimate(
+        spec, matching.estimates(spec), [(matching.density.names, matching.density.rows, matching.error_directions())]
+    )
 
 
 @np.errstate(all="ignore")
-def _estimate(spec: Spec, found: Mapping[str, Numbers], factors: list[tuple[tuple[str, ...], Array, Array]]) -> Estimate:
+def _estimate(
+    spec: Spec, found: Mapping[str, Numbers], factors: list[tuple[tuple[str, ...], Array, Array]]
+) -> Estimate:
     """Adds standard errors, and the Deterministics with theirs by the delta method."""
     total = sum(slopes.shape[0] * slopes.shape[2] for _, _, slopes in factors)
     errors = {name: np.full(len(numbers.value), np.nan) for name, numbers in found.items()}
-    moves = {name: np.zeros((len(numbers.value), total if total <= _MOST_DIRECTIONS else 0)) for name, numbers in found.items()}
+    moves = {
+        name: np.zeros((len(numbers.value), total if total <= _MOST_DIRECTIONS else 0))
+        for name, numbers in found.items()
+    }
     first = 0
     for names, rows, slopes in factors:
         columns = first + np.arange(slopes.shape[0] * slopes.shape[2]).reshape(len(slopes), -1)
@@ -65,14 +72,26 @@ def _estimate(spec: Spec, found: Mapping[str, Numbers], factors: list[tuple[tupl
     quantities, numbers = of_model(spec), {}
     for name, quantity in quantities.items():
         point = at_point(quantity, found, quantities)
-        if name not in errors and total <= _MOST_DIRECTIONS and quantity.needs and not any(quantities[key].discrete for key in quantity.needs):
-            up, down = (quantity.compute({key: found[key].value[:, None] + side * moves[key] for key in quantity.needs}) * 1.0 for side in (1, -1))
+        if (
+            name not in errors
+            and total <= _MOST_DIRECTIONS
+            and quantity.needs
+            and not any(quantities[key].discrete for key in quantity.needs)
+        ):
+            up, down = (
+                quantity.compute({key: found[key].value[:, None] + side * moves[key] for key in quantity.needs}) * 1.0
+                for side in (1, -1)
+            )
             errors[name] = np.linalg.norm(up - down, axis=1) / 2e-4
-        numbers[name] = Numbers(point.value, np.where(np.isfinite(point.value), errors.get(name, np.nan), np.nan), point.code)
+        numbers[name] = Numbers(
+            point.value, np.where(np.isfinite(point.value), errors.get(name, np.nan), np.nan), point.code
+        )
     return Estimate(numbers, {name: quantity.layout for name, quantity in quantities.items()})
 
 
-def compare_estimators(model: Any = None, *, data: Mapping[str, Any] | None = None, seed: int | None = None, potentials: str | None = None) -> "pd.DataFrame":
+def compare_estimators(
+    model: Any = None, *, data: Mapping[str, Any] | None = None, seed: int | None = None, potentials: str | None = None
+) -> "pd.DataFrame":
     """Moments, MLE, MAP, mean and median in one table. The last column gives the reason for each NaN."""
     try:
         posterior = Posterior(solve(read(model, data), None))

@@ -66,7 +66,9 @@ class Minimax:
 
 
 @np.errstate(all="ignore")
-def minimax(model: Any, loss: Any, *, bounds: Any = None, data: Mapping[str, Any] | None = None, tolerance: float = 3e-5) -> Minimax:
+def minimax(
+    model: Any, loss: Any, *, bounds: Any = None, data: Mapping[str, Any] | None = None, tolerance: float = 3e-5
+) -> Minimax:
     """The rule whose worst risk is least.
 
     ``bounds`` is (lower, upper), by default the prior's support; the prior is otherwise ignored. The search stops
@@ -77,18 +79,30 @@ def minimax(model: Any, loss: Any, *, bounds: Any = None, data: Mapping[str, Any
     spec, loss = read(model, data), losses.as_loss(loss)
     support = find_support(spec)
     if sum(map(spec.size, spec.parameters)) != 1:
-        raise ModelError(f"minimax takes a model with one scalar parameter, and this one has: {', '.join(spec.parameters)}.")
+        raise ModelError(
+            f"minimax takes a model with one scalar parameter, and this one has: {', '.join(spec.parameters)}."
+        )
     (name,) = spec.parameters
-    low, high = (bounds.get(name) if isinstance(bounds, Mapping) else bounds) or (support.lower[name].item(), support.upper[name].item())
+    low, high = (bounds.get(name) if isinstance(bounds, Mapping) else bounds) or (
+        support.lower[name].item(),
+        support.upper[name].item(),
+    )
     if not -np.inf < low < high < np.inf:
-        raise InputError(f"minimax needs a bounded range for '{name}', and has ({low}, {high}). Give bounds=(lower, upper).")
+        raise InputError(
+            f"minimax needs a bounded range for '{name}', and has ({low}, {high}). Give bounds=(lower, upper)."
+        )
     theta = low + (high - low) * (np.linspace(0, 1, _GRID) + (1 - np.cos(np.linspace(0, np.pi, _GRID))) / 2) / 2
     statistic = find_statistic(spec, support)
     coarse, fine = (statistic and statistic.lattice(theta, per_width) for per_width in (16, 64))
     if statistic is None or coarse is None or fine is None or len(coarse[0]) > _MOST_NODES:
-        raise Unavailable(f"minimax needs a scalar sufficient statistic for '{name}' that takes at most {_MOST_NODES} values over the range.")
+        raise Unavailable(
+            f"minimax needs a scalar sufficient statistic for '{name}' that takes at most {_MOST_NODES} values over the range."
+        )
     nodes, dense = coarse[0], np.interp(np.linspace(0, 1, 4 * _GRID - 3), np.linspace(0, 1, _GRID), theta)
-    chance, dense_chance = statistic.density(nodes, theta[:, None]) * coarse[1], statistic.density(fine[0], dense[:, None]) * fine[1]
+    chance, dense_chance = (
+        statistic.density(nodes, theta[:, None]) * coarse[1],
+        statistic.density(fine[0], dense[:, None]) * fine[1],
+    )
     if not np.isfinite(chance).all():
         raise InputError(f"Not all of ({low}, {high}) is a valid value of '{name}'.")
     actions = _best_actions(loss, theta, chance / _GRID, low, high)[0]
@@ -105,12 +119,20 @@ def minimax(model: Any, loss: Any, *, bounds: Any = None, data: Mapping[str, Any
             upper, rule = worst, candidate
         for atoms, mass in _priors(theta, weights):
             joint = statistic.density(fine[0], atoms[:, None]) * fine[1] * mass[:, None]
-            if (bayes := _best_actions(loss, atoms, joint, low, high)[1]) > lower - tolerance * upper / 10 * (len(atoms) < len(prior[0])):
+            if (bayes := _best_actions(loss, atoms, joint, low, high)[1]) > lower - tolerance * upper / 10 * (
+                len(atoms) < len(prior[0])
+            ):
                 lower, prior = bayes, (atoms, mass)
         if upper - lower <= tolerance * upper:
             break
     series = pd.Series(prior[1], pd.Index(prior[0], name=name), name="weight")
-    return Minimax(rule=rule, prior=series, lower=float(min(lower, upper)), upper=float(upper), converged=bool(upper - lower <= tolerance * upper))
+    return Minimax(
+        rule=rule,
+        prior=series,
+        lower=float(min(lower, upper)),
+        upper=float(upper),
+        converged=bool(upper - lower <= tolerance * upper),
+    )
 
 
 def _weighted(weights: Array, values: Array) -> Array:
@@ -154,13 +176,21 @@ def _soft_minimax(loss: losses.Loss, theta: Array, chance: Array, actions: Array
         used = weights > 1e-14
         w, p, x = weights[used], chance[used], theta[used, None]
         slopes = np.nan_to_num(_weighted(p, loss(x, actions + near) - loss(x, actions - near)) / (2 * near))
-        bends = w @ np.nan_to_num(_weighted(p, loss(x, actions + wide) + loss(x, actions - wide) - 2 * loss(x, actions))) / wide**2
+        bends = (
+            w
+            @ np.nan_to_num(_weighted(p, loss(x, actions + wide) + loss(x, actions - wide) - 2 * loss(x, actions)))
+            / wide**2
+        )
         gradient = w @ slopes
         # Where the loss is straight, a curvature that would carry the action across the range stands in.
         bends = np.maximum(bends, 0.02 * (w @ np.abs(slopes)) / np.ptp(theta)) + 1e-300
         spread = np.sqrt(beta * w)[:, None] * (slopes - gradient)
         scaled = spread / bends
-        step = scaled.T @ linalg.solve(np.eye(len(w)) + scaled @ spread.T, scaled @ gradient, assume_a="gen", check_finite=False) - gradient / bends
+        step = (
+            scaled.T
+            @ linalg.solve(np.eye(len(w)) + scaled @ spread.T, scaled @ gradient, assume_a="gen", check_finite=False)
+            - gradient / bends
+        )
         before = special.logsumexp(beta * risks)
         for size in 0.4 ** np.arange(14):
             trial = np.clip(actions + size * step, theta[0], theta[-1])

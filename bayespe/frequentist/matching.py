@@ -30,7 +30,9 @@ class Matching:
         self.chart = Chart(self.density, range(self.density.dim))
         self.dim, self.problems = len(self.chart.order), np.arange(spec.batch)
         if self.density.discrete.any() or self.dim > _MOST_PARAMETERS or len(likelihood.factors) > 1:
-            raise ModelError(f"The method of moments takes up to {_MOST_PARAMETERS} continuous parameters and no Potential, which {block} do not meet.")
+            raise ModelError(
+                f"The method of moments takes up to {_MOST_PARAMETERS} continuous parameters and no Potential, which {block} do not meet."
+            )
         assert factor.value is not None
         y = spec.evaluate(factor.value).reshape(-1, spec.batch)
         self.y = (y if factor.present is None else y[factor.present.ravel()]).T * 1.0
@@ -38,7 +40,14 @@ class Matching:
         self.unit = np.where(sd > 0, sd, np.where(self.centre != 0, np.abs(self.centre), 1.0))
         self.hints = np.quantile(self.y, [0, 0.25, 0.5, 0.75, 1], axis=1).T
         best = self.density.columns({name: found.value for name, found in maximum(spec, likelihood, support).items()})
-        start = self.chart.unconstrain(np.where(np.isnan(best) | (best > 1e-3 * self.density.ceiling) & np.isinf(self.density.upper), self.density.start, best), self.problems)
+        start = self.chart.unconstrain(
+            np.where(
+                np.isnan(best) | (best > 1e-3 * self.density.ceiling) & np.isinf(self.density.upper),
+                self.density.start,
+                best,
+            ),
+            self.problems,
+        )
         self.bounded = np.abs(self.chart.limits[0]) < 1e3
         self.u = np.nan_to_num(start, posinf=3, neginf=-3)
         self.scale = np.where(self.bounded, 1.0, np.maximum(1e-3 * np.abs(self.u), np.minimum(self.unit, 1.0)[:, None]))
@@ -50,7 +59,9 @@ class Matching:
     def _residuals(self, u: Array, problem: Array, orders: Array) -> Array:
         """The model's moments less the sample's, in units of the sample's sd, for each row of u."""
         x, names = self.chart.constrain(u, problem)[0], np.array(self.density.names)
-        law = self.observation.law({name: x[:, names == name].T for name in set(self.density.names)}, self.hints[problem])
+        law = self.observation.law(
+            {name: x[:, names == name].T for name in set(self.density.names)}, self.hints[problem]
+        )
         centre, unit = self.centre[problem], self.unit[problem]
         moments = [law.expect(lambda y, e, k=k: ((y - centre[e]) / unit[e]) ** k).value for k in orders]  # type: ignore[misc]
         valid = np.abs(law.table.log_total) < 1e-6
@@ -58,16 +69,22 @@ class Matching:
 
     def _around(self, active: Array, steps: Array, orders: Array) -> Array:
         points = self.u[active, None] + steps
-        return self._residuals(points.reshape(-1, self.dim), np.repeat(active, points.shape[1]), orders).reshape(*points.shape[:2], -1)
+        return self._residuals(points.reshape(-1, self.dim), np.repeat(active, points.shape[1]), orders).reshape(
+            *points.shape[:2], -1
+        )
 
     def _linearised(self, active: Array, orders: Array) -> tuple[Array, Array]:
-        found = self._around(active, np.vstack([np.zeros(self.dim), _STEP * np.eye(self.dim)]) * self.scale[active, None], orders)
+        found = self._around(
+            active, np.vstack([np.zeros(self.dim), _STEP * np.eye(self.dim)]) * self.scale[active, None], orders
+        )
         return found[:, 0], (found[:, 1:] - found[:, :1]).mT / _STEP
 
     def _choose_orders(self) -> Array | None:
         """The lowest orders that tell the parameters apart, judged where most moments exist."""
         every, first = np.arange(1, 2 * self.dim + 1), self.problems[:1]
-        moves = np.vstack([np.zeros(self.dim), *(size * np.eye(self.dim) for size in (1, -1, 3, -3))]) * self.scale[:, None]
+        moves = (
+            np.vstack([np.zeros(self.dim), *(size * np.eye(self.dim) for size in (1, -1, 3, -3))]) * self.scale[:, None]
+        )
         kept, self.u = self.u, self.u.copy()
         self.u[0] += moves[0, np.isfinite(self._around(first, moves[:1], every)[0]).sum(axis=1).argmax()]
         residual, slopes = (x[0] for x in self._linearised(first, every))
@@ -78,13 +95,19 @@ class Matching:
         chosen: list[int] = []
         for index in np.flatnonzero(np.isfinite(slopes).all(axis=1) & (np.abs(slopes).max(axis=1) > 1e-5)):
             rows = slopes[[*chosen, index]]
-            if len(chosen) < self.dim and np.linalg.matrix_rank(rows / np.linalg.norm(rows, axis=1, keepdims=True), 1e-3) > len(chosen):
+            if len(chosen) < self.dim and np.linalg.matrix_rank(
+                rows / np.linalg.norm(rows, axis=1, keepdims=True), 1e-3
+            ) > len(chosen):
                 chosen.append(int(index))
         if len(chosen) < self.dim:
             return every[: self.dim] if np.isfinite(slopes).all() else None
-        lost = self.problems[~np.isfinite(self._around(self.problems, np.zeros((1, self.dim)), every[chosen])).all(axis=(1, 2))]
+        lost = self.problems[
+            ~np.isfinite(self._around(self.problems, np.zeros((1, self.dim)), every[chosen])).all(axis=(1, 2))
+        ]
         if len(lost):
-            self.u[lost] += moves[lost, np.isfinite(self._around(lost, moves[lost], every[chosen])).all(axis=2).argmax(axis=1)]
+            self.u[lost] += moves[
+                lost, np.isfinite(self._around(lost, moves[lost], every[chosen])).all(axis=2).argmax(axis=1)
+            ]
         return every[chosen]
 
     def _solve(self) -> Array:
@@ -110,13 +133,20 @@ class Matching:
             self.u[active[better]] += trials[np.arange(len(active)), sizes.argmin(axis=1)][better]
             if not len(active := active[better]):
                 break
-        return np.where(misfit < 100 * _SOLVED, Status.OK.code, np.where(np.isfinite(misfit), Status.NO_SOLUTION.code, Status.UNDEFINED.code))
+        return np.where(
+            misfit < 100 * _SOLVED,
+            Status.OK.code,
+            np.where(np.isfinite(misfit), Status.NO_SOLUTION.code, Status.UNDEFINED.code),
+        )
 
     def estimates(self, spec: Spec) -> dict[str, Numbers]:
         x, names = self.chart.constrain(self.u, self.problems)[0], np.array(self.density.names)
         found = {name: Numbers.withheld(spec.size(name) * spec.batch, Status.NOT_UNIQUE) for name in spec.parameters}
         x[self.code != Status.OK.code] = np.nan
-        return found | {name: Numbers.of(x[:, names == name].T.ravel(), 0, np.tile(self.code, spec.size(name))) for name in set(self.density.names)}
+        return found | {
+            name: Numbers.of(x[:, names == name].T.ravel(), 0, np.tile(self.code, spec.size(name)))
+            for name in set(self.density.names)
+        }
 
     @np.errstate(all="ignore")
     def error_directions(self) -> Array:

@@ -23,7 +23,9 @@ class Observation:
         spec = spec.take(np.zeros(1, int))
         assert factor.value is not None
         if factor.value.ndim != factor.logp.ndim or not _alike(spec, factor):
-            raise ModelError(f"{purpose} needs scalar observations with one common distribution, and those of '{factor.name}' differ.")
+            raise ModelError(
+                f"{purpose} needs scalar observations with one common distribution, and those of '{factor.name}' differ."
+            )
         self.spec = one_observation(spec, factor)
         self.program, support = self.spec.program([self.spec.factors[0].logp]), find_support(self.spec)
         self.lower, self.upper = support.lower[factor.name].item(), support.upper[factor.name].item()
@@ -32,18 +34,28 @@ class Observation:
     def logpdf(self, y: Array, points: Points, column: Array) -> Array:
         """The log density of each y at its column of the points."""
         spec, name = self.spec, self.factor.name
-        values = {key: x[:, column].reshape(*spec.shape(key), -1).astype(spec.node(key).dtype) for key, x in points.items()}
-        return self.program.map(values | {name: y.reshape(*spec.shape(name), -1).astype(spec.node(name).dtype)})[0].ravel()
+        values = {
+            key: x[:, column].reshape(*spec.shape(key), -1).astype(spec.node(key).dtype) for key, x in points.items()
+        }
+        return self.program.map(values | {name: y.reshape(*spec.shape(name), -1).astype(spec.node(name).dtype)})[
+            0
+        ].ravel()
 
     def law(self, points: Points, hints: Array) -> Density:
         """A law with an element for each point. ``hints`` are plausible observations."""
         parameters = np.concatenate(list(points.values())).T
         ones = np.ones(len(parameters))
-        return Density(Line(
-            curve=lambda y, column: self.logpdf(y, points, column), lower=self.lower * ones, upper=self.upper * ones,
-            reach=(-1e9, 1e9) if self.discrete else (-1e100, 1e100), discrete=self.discrete, kinks=parameters[:, :4],
-            hints=np.broadcast_to(hints, (len(ones), hints.shape[-1])),
-        ))  # fmt: skip
+        return Density(
+            Line(
+                curve=lambda y, column: self.logpdf(y, points, column),
+                lower=self.lower * ones,
+                upper=self.upper * ones,
+                reach=(-1e9, 1e9) if self.discrete else (-1e100, 1e100),
+                discrete=self.discrete,
+                kinks=parameters[:, :4],
+                hints=np.broadcast_to(hints, (len(ones), hints.shape[-1])),
+            )
+        )
 
 
 def _alike(spec: Spec, factor: Factor) -> bool:
@@ -52,12 +64,19 @@ def _alike(spec: Spec, factor: Factor) -> bool:
     if spec.evaluate(factor.logp).size == 1:
         return True
     rng = np.random.default_rng(0)
-    values = {name: x * rng.uniform(0.9, 1, x.shape) + 1e-3 * rng.random(x.shape) if x.dtype.kind == "f" else x for name, x in spec.evaluate.point.items()}
+    values = {
+        name: x * rng.uniform(0.9, 1, x.shape) + 1e-3 * rng.random(x.shape) if x.dtype.kind == "f" else x
+        for name, x in spec.evaluate.point.items()
+    }
 
     def arguments(distribution: Distribution) -> list:  # type: ignore[type-arg]
         return [*distribution.args.values(), *(node for part in distribution.parts for node in arguments(part))]
 
-    nodes = arguments(factor.distribution) or [spec.sources[x] for x in factor.variable.owner.inputs if x in spec.sources and spec.sources[x].dtype == "float64"]
+    nodes = arguments(factor.distribution) or [
+        spec.sources[x]
+        for x in factor.variable.owner.inputs
+        if x in spec.sources and spec.sources[x].dtype == "float64"
+    ]
     rows = tuple(range(factor.logp.ndim))
     core = int(factor.distribution.family in ("Mixture", "Categorical"))
     return all(x.ndim - 1 <= core or not np.ptp(x, axis=rows[: x.ndim - 1]).any() for x in spec.program(nodes)(values))

@@ -12,8 +12,8 @@ from bayespe.errors import InputError, ModelError
 from bayespe.frequentist.rules import apply_rule, check_rule, is_sampled
 from bayespe.frequentist.statistic import Statistic, find_statistic
 from bayespe.inference.exact import Exact
-from bayespe.inference.quadrature import MANY
 from bayespe.inference.prior import draw_data, draw_prior, prior_of, require_proper_prior
+from bayespe.inference.quadrature import MANY
 from bayespe.inference.sampling import whole_seed
 from bayespe.laws.joint import Points
 from bayespe.many.tasks import Portable, run_tasks
@@ -49,13 +49,22 @@ class Risk:
     @property
     def dominant(self) -> str | None:
         """The rule that dominates all the others, if one does."""
-        return next((a for a in self.rules if len(self.rules) > 1 and all((a, b) in self.dominance for b in self.rules if b != a)), None)
+        return next(
+            (
+                a
+                for a in self.rules
+                if len(self.rules) > 1 and all((a, b) in self.dominance for b in self.rules if b != a)
+            ),
+            None,
+        )
 
     @property
     def table(self) -> "pd.DataFrame":
         import pandas as pd
 
-        columns = {name: x if x.ndim == 1 else np.linalg.norm(x.reshape(len(x), -1), axis=1) for name, x in self.at.items()}
+        columns = {
+            name: x if x.ndim == 1 else np.linalg.norm(x.reshape(len(x), -1), axis=1) for name, x in self.at.items()
+        }
         columns = {name if self.at[name].ndim == 1 else f"|{name}|": x for name, x in columns.items()}
         for row, rule in enumerate(self.rules):
             for title, values in (("", self.value), (" error", self.error)):
@@ -63,7 +72,9 @@ class Risk:
         return pd.DataFrame(columns)
 
     def __repr__(self) -> str:
-        verdicts = [f"{a} dominates {b}." for a, b in self.dominance] or ["No rule dominates another."] * (len(self.rules) > 1)
+        verdicts = [f"{a} dominates {b}." for a, b in self.dominance] or ["No rule dominates another."] * (
+            len(self.rules) > 1
+        )
         table = self.table.to_string(index=False, max_rows=25, float_format="{:.6g}".format)
         return "\n".join([f"{'Risk' if self.at else 'Bayes risk'} by {self.method}", table, *verdicts, *self.notes])
 
@@ -96,7 +107,9 @@ class _Curves:
     method: str
 
 
-def _problem(model: Any, data: Mapping[str, Any] | None, rule: Any, loss: Any, of: Any, default: Sequence[str] | None) -> _Problem:
+def _problem(
+    model: Any, data: Mapping[str, Any] | None, rule: Any, loss: Any, of: Any, default: Sequence[str] | None
+) -> _Problem:
     spec = read(model, data)
     if not spec.observed:
         raise ModelError("The model has no observed variable, so there are no data for a rule to act on.")
@@ -110,14 +123,24 @@ def _problem(model: Any, data: Mapping[str, Any] | None, rule: Any, loss: Any, o
     names = [of] if isinstance(of, str) else list(of or default or spec.parameters)
     for name in names:
         if name not in spec.parameters and name not in spec.deterministics:
-            raise InputError(f"The model has no variable '{name}'. It has: {', '.join([*spec.parameters, *spec.deterministics])}.")
+            raise InputError(
+                f"The model has no variable '{name}'. It has: {', '.join([*spec.parameters, *spec.deterministics])}."
+            )
     return _Problem(model, data, spec, find_support(spec), rules, losses.as_loss(loss), names)
 
 
 def risk(
-    model: Any, rule: Any, loss: Any, *, at: Mapping[str, Any], seed: int | None = None, of: str | Sequence[str] | None = None,
-    data: Mapping[str, Any] | None = None, simulations: int | None = None, executor: Any = None,
-) -> Risk:  # fmt: skip
+    model: Any,
+    rule: Any,
+    loss: Any,
+    *,
+    at: Mapping[str, Any],
+    seed: int | None = None,
+    of: str | Sequence[str] | None = None,
+    data: Mapping[str, Any] | None = None,
+    simulations: int | None = None,
+    executor: Any = None,
+) -> Risk:
     """The expected loss of a rule over repeated data, at each true value of the parameters.
 
     Parameters
@@ -143,9 +166,16 @@ def risk(
 
 
 def bayes_risk(
-    model: Any, rule: Any, loss: Any, *, seed: int | None = None, of: str | Sequence[str] | None = None,
-    data: Mapping[str, Any] | None = None, simulations: int | None = None, executor: Any = None,
-) -> Risk:  # fmt: skip
+    model: Any,
+    rule: Any,
+    loss: Any,
+    *,
+    seed: int | None = None,
+    of: str | Sequence[str] | None = None,
+    data: Mapping[str, Any] | None = None,
+    simulations: int | None = None,
+    executor: Any = None,
+) -> Risk:
     """The risk of a rule, averaged over the model's prior. The arguments are those of ``risk``."""
     problem = _problem(model, data, rule, loss, of, None)
     require_proper_prior(problem.spec, "The Bayes risk")
@@ -155,15 +185,21 @@ def bayes_risk(
 
 def _grid(problem: _Problem, at: Mapping[str, Any]) -> Points:
     spec, points = problem.spec, {}
-    needed = frozenset().union(*(factor.logp.free for factor in spec.observed), *(spec.node(name).free for name in problem.names))
+    needed = frozenset().union(
+        *(factor.logp.free for factor in spec.observed), *(spec.node(name).free for name in problem.names)
+    )
     for name in sorted(needed - set(at)):
         raise InputError(f"at needs a value for '{name}' too.")
     for name, given in at.items():
         if name not in spec.parameters:
-            raise InputError(f"at names '{name}', which is not a free variable. Those are: {', '.join(spec.parameters)}.")
+            raise InputError(
+                f"at names '{name}', which is not a free variable. Those are: {', '.join(spec.parameters)}."
+            )
         x, shape = np.asarray(given, float), spec.shape(name)
         if x.shape != shape and x.shape[1:] != shape:
-            raise InputError(f"Each point of '{name}' must have the shape {shape}, but at gives an array of shape {x.shape}.")
+            raise InputError(
+                f"Each point of '{name}' must have the shape {shape}, but at gives an array of shape {x.shape}."
+            )
         points[name] = x.reshape(-1, spec.size(name)).T
         if not np.isfinite(x).all() or not x.size:
             raise InputError(f"The points of '{name}' must be finite numbers.")
@@ -172,7 +208,13 @@ def _grid(problem: _Problem, at: Mapping[str, Any]) -> Points:
     points = {name: np.broadcast_to(x, (len(x), max(counts, default=1))) for name, x in points.items()}
     # The true value may lie outside the prior's support, but not outside the likelihood's.
     for factor in spec.observed:
-        checks = [c for node in walk([factor.logp]) if node.kind == "Check" for c in node.args[1:] if c.free and not c.data & factor.value.data]  # type: ignore[union-attr]
+        checks = [
+            c
+            for node in walk([factor.logp])
+            if node.kind == "Check"
+            for c in node.args[1:]
+            if c.free and not c.data & factor.value.data
+        ]  # type: ignore[union-attr]
         for holds in spec.run(checks, points) if checks and factor.distribution.family != "Uniform" else ():
             for index in np.flatnonzero(~holds.all(axis=0))[:1]:
                 raise InputError(f"Point {index} of at is not a valid parameter for '{factor.name}'.")
@@ -187,14 +229,22 @@ def _truth(problem: _Problem, points: Points) -> Array:
 def _is_function_of(statistic: Statistic, problem: _Problem, rule: Any, points: Points) -> bool:
     """Whether a rule gives the same for simulated data as for the stand-ins with the same statistic."""
     if rule == "moments":
-        return statistic.factor.distribution.family in ("Bernoulli", "Binomial", "Poisson", "Exponential", "Gamma", "Geometric", "NegativeBinomial") or not statistic.shape
+        return (
+            statistic.factor.distribution.family
+            in ("Bernoulli", "Binomial", "Poisson", "Exponential", "Gamma", "Geometric", "NegativeBinomial")
+            or not statistic.shape
+        )
     if not callable(rule):
         return True
     spread = {name: x[:, np.linspace(0, x.shape[1] - 1, 500).astype(int)] for name, x in points.items()}
     drawn = draw_data(problem.spec, spread, np.random.default_rng(0), 500)
     stand_ins = statistic.data(statistic.of(drawn[statistic.factor.name]))
     own, other = (apply_rule(problem.spec, rule, problem.loss, problem.names, data) for data in (drawn, stand_ins))
-    return bool(np.allclose(own, other, rtol=1e-9, atol=1e-9 * np.nanstd(np.nan_to_num(own, posinf=0, neginf=0)), equal_nan=True))
+    return bool(
+        np.allclose(
+            own, other, rtol=1e-9, atol=1e-9 * np.nanstd(np.nan_to_num(own, posinf=0, neginf=0)), equal_nan=True
+        )
+    )
 
 
 @np.errstate(all="ignore")
@@ -204,11 +254,19 @@ def _summed(problem: _Problem, points: Points) -> _Curves | None:
     statistic = find_statistic(spec, problem.support)
     if statistic is None or (lattice := statistic.lattice(theta := points[statistic.name][0], 64)) is None:
         return None
-    if not all(_is_function_of(statistic, problem, rule, points) and not is_sampled(spec, rule) for rule in problem.rules.values()):
+    if not all(
+        _is_function_of(statistic, problem, rule, points) and not is_sampled(spec, rule)
+        for rule in problem.rules.values()
+    ):
         return None
     (nodes, step), truth = lattice, _truth(problem, points)
-    actions = np.stack([apply_rule(spec, rule, problem.loss, problem.names, statistic.data(nodes)) for rule in problem.rules.values()])
-    first, last = (np.searchsorted(nodes, end + side * step / 2) for end, side in zip(statistic.window(theta), (-1, 1), strict=True))
+    actions = np.stack(
+        [apply_rule(spec, rule, problem.loss, problem.names, statistic.data(nodes)) for rule in problem.rules.values()]
+    )
+    first, last = (
+        np.searchsorted(nodes, end + side * step / 2)
+        for end, side in zip(statistic.window(theta), (-1, 1), strict=True)
+    )
     value, error, bias = np.zeros((3, len(actions), len(theta)))
     for point, window in enumerate(map(slice, first, last)):
         weights, own = statistic.density(nodes[window], theta[point]) * step, actions[..., window]
@@ -256,7 +314,11 @@ def _losses(job: Portable, points: Points | None, count: int, seed: tuple[int, i
     """Each rule's loss on simulated data sets, and the sum of its errors. The seed alone fixes the random numbers."""
     spec, (rules, loss, names) = job.spec, job.extras
     rng = np.random.default_rng(seed)
-    points = draw_prior(spec, count, rng) if points is None else {name: np.repeat(x, count, axis=1) for name, x in points.items()}
+    points = (
+        draw_prior(spec, count, rng)
+        if points is None
+        else {name: np.repeat(x, count, axis=1) for name, x in points.items()}
+    )
     data, quantities = draw_data(spec, points, rng, count), of_model(spec)
     truth = np.concatenate([quantities[name].compute(points) for name in names])
     actions = np.stack([apply_rule(spec, rule, loss, names, data, int(rng.integers(2**31))) for rule in rules.values()])
@@ -271,12 +333,20 @@ def _simulated(problem: _Problem, points: Points | None, seed: int, simulations:
         built_in = [rule for rule in problem.rules.values() if isinstance(rule, str)]
         closed = not {"mle", "moments"} & set(built_in) and (not built_in or Exact(spec, MANY).method == "closed_form")
         small = sum(map(spec.size, spec.parameters)) == 1
-        simulations = 200 if any(is_sampled(spec, rule) for rule in built_in) else 40_000 if closed else 4000 if small else 1000
+        simulations = (
+            200 if any(is_sampled(spec, rule) for rule in built_in) else 40_000 if closed else 4000 if small else 1000
+        )
         simulations //= 1 if points is None else int(np.clip(next(iter(points.values())).shape[1] / 10, 1, 10))
         simulations = max(200, min(simulations, 4 * 10**7 // sum(spec.evaluate(f.logp).size for f in spec.observed)))
     if simulations < 20:
         raise InputError(f"simulations must be at least 20, not {simulations}.")
-    grid = [None] if points is None else [{name: x[:, i : i + 1] for name, x in points.items()} for i in range(next(iter(points.values())).shape[1])]
+    grid = (
+        [None]
+        if points is None
+        else [
+            {name: x[:, i : i + 1] for name, x in points.items()} for i in range(next(iter(points.values())).shape[1])
+        ]
+    )
     counts = [len(part) for part in np.array_split(range(simulations), 4)]
     job = Portable(problem.model, problem.data, (problem.rules, problem.loss, problem.names), spec)
     tasks = [(job, point, count, (seed, part)) for point in grid for part, count in enumerate(counts)]
@@ -288,7 +358,10 @@ def _simulated(problem: _Problem, points: Points | None, seed: int, simulations:
         x = np.concatenate(own, axis=1)
         heavy = chains.tail_shape(np.nan_to_num(x, posinf=0)) > 0.8
         value[:, point], error[:, point] = np.where(heavy, np.nan, x.mean(axis=1)), x.std(axis=1) / np.sqrt(simulations)
-        bias[:, point], paired[..., point] = _length(sum(offsets) / simulations), (x[:, None] - x).std(axis=2) / np.sqrt(simulations)
+        bias[:, point], paired[..., point] = (
+            _length(sum(offsets) / simulations),
+            (x[:, None] - x).std(axis=2) / np.sqrt(simulations),
+        )
     return _Curves(value, np.where(np.isfinite(value), error, np.nan), bias, paired, "simulation")
 
 
@@ -300,8 +373,9 @@ def _result(problem: _Problem, curves: _Curves, at: Mapping[str, Array], several
     notes = [
         f"The risk of {name} is withheld at {np.isnan(row).sum()} point(s): the rule gives no estimate for some data sets, "
         "or its losses are too heavy-tailed to average."
-        for name, row in zip(names, curves.value, strict=True) if np.isnan(row).any()
-    ]  # fmt: skip
+        for name, row in zip(names, curves.value, strict=True)
+        if np.isnan(row).any()
+    ]
 
     def shaped(x: Array) -> Any:
         x = x if at else x[:, 0]
@@ -309,7 +383,13 @@ def _result(problem: _Problem, curves: _Curves, at: Mapping[str, Array], several
 
     squared = isinstance(problem.loss, losses.Squared) and bool(at)
     return Risk(
-        value=shaped(curves.value), error=shaped(curves.error), rules=names, at=at, method=curves.method, notes=tuple(notes),
-        bias=shaped(curves.bias) if squared else None, variance=shaped(np.maximum(curves.value - curves.bias**2, 0)) if squared else None,
+        value=shaped(curves.value),
+        error=shaped(curves.error),
+        rules=names,
+        at=at,
+        method=curves.method,
+        notes=tuple(notes),
+        bias=shaped(curves.bias) if squared else None,
+        variance=shaped(np.maximum(curves.value - curves.bias**2, 0)) if squared else None,
         dominance=tuple((names[a], names[b]) for a, b in np.argwhere(beats)),
-    )  # fmt: skip
+    )

@@ -10,8 +10,8 @@ from bayespe.actions import bayes_action
 from bayespe.errors import InputError, ModelError
 from bayespe.frequentist.matching import Matching
 from bayespe.inference.exact import Exact
-from bayespe.inference.quadrature import MANY
 from bayespe.inference.likelihood import likelihood_of, maximum
+from bayespe.inference.quadrature import MANY
 from bayespe.inference.sampling import Request
 from bayespe.model.spec import Spec
 from bayespe.model.support import find_support
@@ -34,37 +34,54 @@ def is_sampled(spec: Spec, rule: Any) -> bool:
     return isinstance(rule, str) and rule not in ("mle", "moments") and bool(Exact(spec, MANY).unsolved)
 
 
-def apply_rule(spec: Spec, rule: Any, loss: losses.Loss, names: Sequence[str], data: Mapping[str, Array], seed: int = 0) -> Array:
+def apply_rule(
+    spec: Spec, rule: Any, loss: losses.Loss, names: Sequence[str], data: Mapping[str, Array], seed: int = 0
+) -> Array:
     """The estimates of the named variables, with a row for each element and a column for each data set."""
     if callable(rule):
         return _by_function(spec, rule, names, data)
     count = next(iter(data.values())).shape[-1]
     step = max(1, min(20_000, 2 * 10**6 // sum(x[..., 0].size for x in data.values())))
-    parts = [spec.with_data({name: x[..., i : i + step] for name, x in data.items()}, batched=True) for i in range(0, count, step)]
+    parts = [
+        spec.with_data({name: x[..., i : i + step] for name, x in data.items()}, batched=True)
+        for i in range(0, count, step)
+    ]
     return np.concatenate([_built_in(part, rule, loss, names, seed + i * step) for i, part in enumerate(parts)], axis=1)
 
 
 def _built_in(spec: Spec, rule: str, loss: losses.Loss, names: Sequence[str], seed: int) -> Array:
     def halves() -> Array:
         parts = np.array_split(np.arange(spec.batch), 2)
-        return np.concatenate([_built_in(spec.take(part), rule, loss, names, seed + int(part[0])) for part in parts], axis=1)
+        return np.concatenate(
+            [_built_in(spec.take(part), rule, loss, names, seed + int(part[0])) for part in parts], axis=1
+        )
 
     try:
         if rule in ("mle", "moments"):
             support, likelihood, quantities = find_support(spec), likelihood_of(spec, "prior"), of_model(spec)
-            point = maximum(spec, likelihood, support) if rule == "mle" else Matching(spec, likelihood, support).estimates(spec)
-            return np.concatenate([at_point(quantities[name], point, quantities).value for name in names]).reshape(-1, spec.batch)
+            point = (
+                maximum(spec, likelihood, support)
+                if rule == "mle"
+                else Matching(spec, likelihood, support).estimates(spec)
+            )
+            return np.concatenate([at_point(quantities[name], point, quantities).value for name in names]).reshape(
+                -1, spec.batch
+            )
         exact = Exact(spec, MANY)
     except ModelError as error:
         raise ModelError(f"The rule '{rule}' fails on some data that the model can produce. {error}") from None
     if exact.unsolved and spec.batch > 1:
         return halves()
-    source: Source = solve_by_sampling(exact, Request(seed=seed, chains=2)).source if exact.unsolved else ExactSource(exact)
+    source: Source = (
+        solve_by_sampling(exact, Request(seed=seed, chains=2)).source if exact.unsolved else ExactSource(exact)
+    )
     own = _BAYESIAN.get(rule, loss)
     found = [
-        source.at_mode(quantity) if own == losses.ZeroOne() else source.location(quantity, lambda law: bayes_action(own, law))
+        source.at_mode(quantity)
+        if own == losses.ZeroOne()
+        else source.location(quantity, lambda law: bayes_action(own, law))
         for quantity in (source.quantities[name] for name in names)
-    ]  # fmt: skip
+    ]
     return np.concatenate([numbers.value for numbers in found]).reshape(-1, spec.batch)
 
 
@@ -80,7 +97,11 @@ def _by_function(spec: Spec, rule: Any, names: Sequence[str], data: Mapping[str,
             return result
         if missing := [name for name in names if name not in result]:
             raise InputError(f"The rule's result lacks '{missing[0]}'.")
-        return np.asarray(result[names[0]]) if len(names) == 1 else np.concatenate([np.ravel(result[name]) for name in names])
+        return (
+            np.asarray(result[names[0]])
+            if len(names) == 1
+            else np.concatenate([np.ravel(result[name]) for name in names])
+        )
 
     dtypes = {factor.name: factor.value.dtype for factor in spec.observed if factor.value is not None}
     arrays = {key: data[name].astype(dtypes[name]) for key, name in arguments.items() if name in data} or None
@@ -89,5 +110,7 @@ def _by_function(spec: Spec, rule: Any, names: Sequence[str], data: Mapping[str,
     # A prime number of examples cannot be mistaken for an axis of the data.
     run, examples = batched(flat, {key: x[..., np.linspace(0, count - 1, 23).astype(int)] for key, x in arrays.items()})
     if examples[..., 0].size != size:
-        raise InputError(f"The rule returns {examples[..., 0].size} numbers, but {', '.join(names)} has {size}. Name what it estimates with of=.")
+        raise InputError(
+            f"The rule returns {examples[..., 0].size} numbers, but {', '.join(names)} has {size}. Name what it estimates with of=."
+        )
     return run(arrays).reshape(size, count) * 1.0

@@ -49,7 +49,9 @@ class Statistic(ABC):
     def lattice(self, theta: Array, per_width: int) -> tuple[Array, float] | None:
         """The nodes that these parameter values need, and their spacing. None if there are too many."""
         step = 1.0 if self.discrete else self.width / per_width
-        low, high = (np.sort(rounding(end / step)) for rounding, end in zip((np.floor, np.ceil), self.window(theta), strict=True))
+        low, high = (
+            np.sort(rounding(end / step)) for rounding, end in zip((np.floor, np.ceil), self.window(theta), strict=True)
+        )
         low = np.maximum(low, np.append(-np.inf, high[:-1] + 1))
         if not np.maximum(high - low + 1, 0).sum() <= MOST_NODES:
             return None
@@ -67,7 +69,9 @@ class _Kernelled(Statistic):
         self.known = {key: spec.evaluate(node) * 1.0 for key, node in others.items() if key != "value"}
 
     def kernel(self, observations: Array) -> Kernel:
-        spec = self.spec.with_data({self.factor.name: np.broadcast_to(observations, (*self.shape, observations.shape[-1]))}, batched=True)
+        spec = self.spec.with_data(
+            {self.factor.name: np.broadcast_to(observations, (*self.shape, observations.shape[-1]))}, batched=True
+        )
         return statistics(spec, Linker(spec, self.positive), spec.observed[0])[0][1]
 
     def argument(self, theta: Array) -> Array:
@@ -108,7 +112,9 @@ class _LogRate(_Kernelled):
 
     def window(self, theta: Array) -> tuple[Array, Array]:
         low = max(special.gammaincinv(self.gamma, 1e-30), 1e-14 if "mu" in self.known or "m" in self.known else 1e-100)
-        return np.log(low) - self.power * np.log(theta), np.log(special.gammainccinv(self.gamma, 1e-20)) - self.power * np.log(theta)
+        return np.log(low) - self.power * np.log(theta), np.log(
+            special.gammainccinv(self.gamma, 1e-20)
+        ) - self.power * np.log(theta)
 
     def density(self, t: Array, theta: Array) -> Array:
         z = t + self.power * np.log(theta)
@@ -129,7 +135,7 @@ class _Count(_Kernelled):
     def __init__(self, spec: Spec, name: str, linker: Linker) -> None:
         super().__init__(spec, name, linker)
         coef, family = self.link.terms[0].coef, self.rule.family
-        if family != "Poisson" and np.ptp(coef) or not coef.all():
+        if (family != "Poisson" and np.ptp(coef)) or not coef.all():
             raise NotConjugate
         self.n = np.broadcast_to(self.known.get("n", 1.0), (*self.shape, 1))
         self.least = self.n.size if family == "Geometric" else 0
@@ -138,7 +144,11 @@ class _Count(_Kernelled):
         if self.rule.family == "Poisson":
             return stats.poisson(np.broadcast_to(self.link.terms[0].coef, self.n.shape).sum() * theta**self.link.power)
         p = self.link.offset.flat[0] + self.link.terms[0].coef.flat[0] * theta
-        return stats.binom(self.n.sum(), p) if self.rule.family in ("Bernoulli", "Binomial") else stats.nbinom(self.n.sum(), p, loc=self.least)
+        return (
+            stats.binom(self.n.sum(), p)
+            if self.rule.family in ("Bernoulli", "Binomial")
+            else stats.nbinom(self.n.sum(), p, loc=self.least)
+        )
 
     def window(self, theta: Array) -> tuple[Array, Array]:
         law = self._law(theta)
@@ -167,19 +177,27 @@ class _Itself(Statistic):
         self.discrete = self.observation.discrete
 
     def window(self, theta: Array) -> tuple[Array, Array]:
-        low, left, right, high = self.observation.law({self.name: theta[None]}, theta[:, None]).spread(np.array([1e-11, 0.16, 0.84, 1 - 1e-11])).T
+        low, left, right, high = (
+            self.observation.law({self.name: theta[None]}, theta[:, None])
+            .spread(np.array([1e-11, 0.16, 0.84, 1 - 1e-11]))
+            .T
+        )
         self.width = float((right - left).min() / 2)
         return low, high
 
     def lattice(self, theta: Array, per_width: int) -> tuple[Array, float] | None:
         self.window(theta)
         found = super().lattice(theta, per_width) if self.width > 0 or self.discrete else None
-        inside = found and (self.discrete or ((found[0] > self.observation.lower) & (found[0] < self.observation.upper)).all())
+        inside = found and (
+            self.discrete or ((found[0] > self.observation.lower) & (found[0] < self.observation.upper)).all()
+        )
         return found if inside else None
 
     def density(self, t: Array, theta: Array) -> Array:
         t, theta = np.broadcast_arrays(t, theta)
-        return np.exp(self.observation.logpdf(t.ravel(), {self.name: theta.reshape(1, -1)}, np.arange(t.size))).reshape(t.shape)
+        return np.exp(self.observation.logpdf(t.ravel(), {self.name: theta.reshape(1, -1)}, np.arange(t.size))).reshape(
+            t.shape
+        )
 
     def observations(self, t: Array) -> Array:
         return t
@@ -207,6 +225,10 @@ def find_statistic(spec: Spec, support: Support) -> Statistic | None:
     except NotConjugate:
         pass
     try:
-        return _Itself(spec, name) if spec.evaluate(factor.logp).size == 1 and factor.distribution.family != "Censored" else None
+        return (
+            _Itself(spec, name)
+            if spec.evaluate(factor.logp).size == 1 and factor.distribution.family != "Censored"
+            else None
+        )
     except ModelError:
         return None

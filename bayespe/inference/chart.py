@@ -29,7 +29,9 @@ def trusted_range(spec: Spec, support: Support, block: Block, name: str) -> tupl
         steps = np.concatenate([np.arange(1.0, 32), np.geomspace(32, 1e13, 24)])
         x = np.clip(from_real(np.concatenate([-steps[::-1], [0], steps]), lower, upper), floor, ceiling)
         whole = np.rint(x).clip(-1e15, 1e15).astype(int) if spec.parameters[name].discrete else x
-        sizes = spec.run(nodes, {name: whole}, lambda outputs: [sum(y.reshape(-1, y.shape[-1]).max(axis=0) for y in outputs)])
+        sizes = spec.run(
+            nodes, {name: whole}, lambda outputs: [sum(y.reshape(-1, y.shape[-1]).max(axis=0) for y in outputs)]
+        )
         size = sizes[0].max(axis=0)
         fine = np.flatnonzero(size < max(GAMMALN_LIMIT / 100, 4 * np.nanmin(size)))
         # A density that is still a number beyond the limit has switched to a limiting form, as PyMC's NegativeBinomial does.
@@ -54,35 +56,56 @@ class GroupDensity:
         count, self.dim = groups.elements.shape
         self.size = count * spec.batch
         #: The row of each coordinate within its variable's flat elements and data sets.
-        self.rows = (groups.elements[:, None] * spec.batch + np.arange(spec.batch)[:, None]).reshape(self.size, self.dim)
+        self.rows = (groups.elements[:, None] * spec.batch + np.arange(spec.batch)[:, None]).reshape(
+            self.size, self.dim
+        )
         self.program = spec.program([term for term, _ in groups.terms])
         self.discrete = np.array([spec.parameters[name].discrete for name in self.names])
         self.lower, self.upper = self.columns(support.lower), self.columns(support.upper)
         ranges = {name: trusted_range(spec, support, block, name) for name in set(self.names)}
-        self.floor, self.ceiling = (self.columns({name: ends[side] for name, ends in ranges.items()}) for side in (0, 1))
+        self.floor, self.ceiling = (
+            self.columns({name: ends[side] for name, ends in ranges.items()}) for side in (0, 1)
+        )
         self.floor[:, self.discrete] = np.maximum(np.rint(self.floor), np.maximum(self.lower, -1e15))[:, self.discrete]
-        self.ceiling[:, self.discrete] = np.minimum(np.rint(self.ceiling), np.minimum(self.upper, 1e15))[:, self.discrete]
-        self.start = self.columns({n: np.broadcast_to(spec.evaluate.point[n], (*spec.shape(n), spec.batch)) for n in ranges})
+        self.ceiling[:, self.discrete] = np.minimum(np.rint(self.ceiling), np.minimum(self.upper, 1e15))[
+            :, self.discrete
+        ]
+        self.start = self.columns(
+            {n: np.broadcast_to(spec.evaluate.point[n], (*spec.shape(n), spec.batch)) for n in ranges}
+        )
         marks = find_landmarks(spec, list(ranges), block.factors)
-        self.spots, self.kinks = ([table[name][rows] for name, rows in zip(self.names, self.rows.T, strict=True)] for table in (marks.spots, marks.kinks))
-        self.kinks = [np.where((k > lo[:, None]) & (k < hi[:, None]), k, np.nan) for k, lo, hi in zip(self.kinks, self.lower.T, self.upper.T, strict=True)]
+        self.spots, self.kinks = (
+            [table[name][rows] for name, rows in zip(self.names, self.rows.T, strict=True)]
+            for table in (marks.spots, marks.kinks)
+        )
+        self.kinks = [
+            np.where((k > lo[:, None]) & (k < hi[:, None]), k, np.nan)
+            for k, lo, hi in zip(self.kinks, self.lower.T, self.upper.T, strict=True)
+        ]
         self.smooth = not has_corners(spec, block.factors, support.positive)
         place = {element: j for j, element in enumerate(zip(self.names, groups.elements[0].tolist(), strict=True))}
-        self.pairs = [(place[a], place[b]) for a, b in sorted(support.ordered) if a in place and b in place and count == 1]
+        self.pairs = [
+            (place[a], place[b]) for a, b in sorted(support.ordered) if a in place and b in place and count == 1
+        ]
         self.sums = sum_constraints(spec, self.names)
 
     def columns(self, arrays: Mapping[str, Array]) -> Array:
         """Each coordinate's entries of arrays that are given by variable."""
-        return np.stack([np.ravel(arrays[name])[rows] for name, rows in zip(self.names, self.rows.T, strict=True)], axis=1).astype(float)
+        return np.stack(
+            [np.ravel(arrays[name])[rows] for name, rows in zip(self.names, self.rows.T, strict=True)], axis=1
+        ).astype(float)
 
     @cached_property
     def _adders(self) -> list[sparse.csr_array | None]:
         count = len(self.groups.elements)
         return [
-            None if np.array_equal(labels, np.arange(count))
-            else sparse.csr_array((np.ones(len(own := np.flatnonzero(labels >= 0))), (labels[own], own)), (count, len(labels)))
+            None
+            if np.array_equal(labels, np.arange(count))
+            else sparse.csr_array(
+                (np.ones(len(own := np.flatnonzero(labels >= 0))), (labels[own], own)), (count, len(labels))
+            )
             for _, labels in self.groups.terms
-        ]  # fmt: skip
+        ]
 
     def _by_group(self, outputs: list[Array]) -> list[Array]:
         flat = (x.reshape(-1, x.shape[-1]) for x in outputs)
@@ -104,7 +127,9 @@ class GroupDensity:
             values[name] = np.empty((spec.size(name), width), start.dtype)
             values[name][...] = start.reshape(-1, start.shape[-1])[:, :1]
         for j, name in enumerate(self.names):
-            values[name][(self.groups.elements[0, j], slice(None)) if single else (self.groups.elements[group, j], column)] = x[:, j]
+            values[name][
+                (self.groups.elements[0, j], slice(None)) if single else (self.groups.elements[group, j], column)
+            ] = x[:, j]
         shaped = {name: array.reshape(*spec.shape(name), width) for name, array in values.items()}
         data_sets = data_set if single else np.arange(width) % batch
         (result,) = self.program.map(shaped, data_sets, total if single else self._by_group)
@@ -114,10 +139,15 @@ class GroupDensity:
     def line(self, density: int) -> Line:
         """The density of groups of one coordinate."""
         return Line(
-            curve=lambda x, problem: self(x[:, None], problem), lower=self.lower[:, 0], upper=self.upper[:, 0],
-            reach=(self.floor[:, 0], self.ceiling[:, 0]), discrete=bool(self.discrete[0]),
-            hints=self.spots[0], kinks=self.kinks[0], density=density,
-        )  # fmt: skip
+            curve=lambda x, problem: self(x[:, None], problem),
+            lower=self.lower[:, 0],
+            upper=self.upper[:, 0],
+            reach=(self.floor[:, 0], self.ceiling[:, 0]),
+            discrete=bool(self.discrete[0]),
+            hints=self.spots[0],
+            kinks=self.kinks[0],
+            density=density,
+        )
 
 
 def sum_constraints(spec: Spec, names: Sequence[str]) -> list[tuple[list[int], float]]:
@@ -169,14 +199,21 @@ class Chart:
                 x[:, j] = np.clip(np.rint(column), np.maximum(lower, -1e15), np.minimum(upper, 1e15))
             else:
                 x[:, j] = from_real(column, lower, upper)
-                jacobian += log_jacobian(x[:, j], lower, upper) if np.isfinite([lower[:1], upper[:1]]).any() or self.density.size > 1 else 0
+                jacobian += (
+                    log_jacobian(x[:, j], lower, upper)
+                    if np.isfinite([lower[:1], upper[:1]]).any() or self.density.size > 1
+                    else 0
+                )
         for last, members, value in self._fixed:
             x[:, last] = 0
             x[:, last] = np.maximum(value - x[:, members].sum(axis=1), 0 if value else -np.inf)
         return x, jacobian
 
     def unconstrain(self, x: Array, problem: Array) -> Array:
-        columns = [x[:, j] if self.density.discrete[j] else to_real(x[:, j], *self.bounds(step, x, problem)) for step, j in enumerate(self.order)]
+        columns = [
+            x[:, j] if self.density.discrete[j] else to_real(x[:, j], *self.bounds(step, x, problem))
+            for step, j in enumerate(self.order)
+        ]
         return np.stack(columns, axis=1)
 
     def height(self, u: Array, problem: Array, known: Array | None = None) -> Array:
@@ -188,12 +225,22 @@ class Chart:
     @cached_property
     @np.errstate(all="ignore")
     def limits(self) -> tuple[Array, Array]:
-        density, tied = self.density, {j for pair in self.density.pairs for j in pair} | {j for m, value in self.density.sums for j in m if value}
-        floor, ceiling = (np.where(density.discrete, x, to_real(x, density.lower, density.upper)) for x in (density.floor, density.ceiling))
+        density, tied = (
+            self.density,
+            {j for pair in self.density.pairs for j in pair}
+            | {j for m, value in self.density.sums for j in m if value},
+        )
+        floor, ceiling = (
+            np.where(density.discrete, x, to_real(x, density.lower, density.upper))
+            for x in (density.floor, density.ceiling)
+        )
         for step, j in enumerate(self.order):
             if j in tied and not density.discrete[j]:
                 below, above = np.isfinite(self.bounds(step, density.start, np.arange(density.size)))
-                floor[:, j], ceiling[:, j] = np.where(below | above, -200, -FAR), np.where(below & above, 32, np.where(below | above, 200, FAR))
+                floor[:, j], ceiling[:, j] = (
+                    np.where(below | above, -200, -FAR),
+                    np.where(below & above, 32, np.where(below | above, 200, FAR)),
+                )
         return floor[:, self.order], ceiling[:, self.order]
 
     @np.errstate(all="ignore")
@@ -201,14 +248,23 @@ class Chart:
         density, problems = self.density, np.arange(self.density.size)
 
         def marks(tables: list[Array]) -> list[Array]:
-            return [tables[j] if density.discrete[j] else to_real(tables[j], density.lower[:, j, None], density.upper[:, j, None]) for j in self.order]
+            return [
+                tables[j]
+                if density.discrete[j]
+                else to_real(tables[j], density.lower[:, j, None], density.upper[:, j, None])
+                for j in self.order
+            ]
 
         def declared(u: Array, problem: Array) -> Array:
             return self.constrain(u, problem)[0]
 
         return Surface(
             height=self.height if jacobian else lambda u, problem: density(declared(u, problem), problem),
-            declared=declared, start=np.nan_to_num(self.unconstrain(density.start, problems), posinf=0, neginf=0),
-            limits=self.limits, discrete=density.discrete[self.order], spots=marks(density.spots), kinks=marks(density.kinks),
+            declared=declared,
+            start=np.nan_to_num(self.unconstrain(density.start, problems), posinf=0, neginf=0),
+            limits=self.limits,
+            discrete=density.discrete[self.order],
+            spots=marks(density.spots),
+            kinks=marks(density.kinks),
             cost=density.program.cost / len(density.groups.elements),
-        )  # fmt: skip
+        )

@@ -31,7 +31,12 @@ class Diagnostics:
         """The highest R-hat and the lowest ESS, of all variables or some."""
         chosen = [name for name in self.r_hat if names is None or name in names]
         r_hat = max((np.fmax.reduce(self.r_hat[name], initial=1.0) for name in chosen), default=1.0)
-        return float(r_hat), float(min((table[name].min(initial=np.inf) for table in (self.ess_bulk, self.ess_tail) for name in chosen), default=np.inf))
+        return float(r_hat), float(
+            min(
+                (table[name].min(initial=np.inf) for table in (self.ess_bulk, self.ess_tail) for name in chosen),
+                default=np.inf,
+            )
+        )
 
     def trusted(self, names: Collection[str] | None = None) -> bool:
         """Whether Monte Carlo errors of these variables mean what they say."""
@@ -43,7 +48,12 @@ class Diagnostics:
         """Whether there is nothing to gain by trying harder."""
         r_hat, ess = self.worst()
         enough = ess >= min(400, self.draws / 10) and r_hat < 1.01 + 40 / self.draws
-        return enough and self.divergences <= 0.001 * self.draws and self.max_depth_hits <= 0.05 * self.draws and not self.bfmi < 0.3
+        return (
+            enough
+            and self.divergences <= 0.001 * self.draws
+            and self.max_depth_hits <= 0.05 * self.draws
+            and not self.bfmi < 0.3
+        )
 
     @property
     def problems(self) -> list[str]:
@@ -51,20 +61,34 @@ class Diagnostics:
         (r_hat, ess), found = self.worst(), []
         if r_hat > 1.01:
             name = max(self.r_hat, key=lambda name: self.worst([name])[0])
-            found.append(f"The chains disagree about '{name}' (R-hat {r_hat:.3f}). Try more draws, and look for separate modes or parameters that the data cannot tell apart.")
+            found.append(
+                f"The chains disagree about '{name}' (R-hat {r_hat:.3f}). Try more draws, and look for separate modes or parameters that the data cannot tell apart."
+            )
         if ess < 400:
             name = min(self.r_hat, key=lambda name: self.worst([name])[1])
-            found.append(f"The draws of '{name}' are worth only {ess:.0f} independent ones. Try more draws, or precision=.")
+            found.append(
+                f"The draws of '{name}' are worth only {ess:.0f} independent ones. Try more draws, or precision=."
+            )
         if self.divergences:
-            found.append(f"{self.divergences} of {self.draws} transitions diverged: the posterior has a corner that the sampler could not enter. Try tighter priors on scales, or a non-centred form.")
+            found.append(
+                f"{self.divergences} of {self.draws} transitions diverged: the posterior has a corner that the sampler could not enter. Try tighter priors on scales, or a non-centred form."
+            )
         if self.at_walls > 0.05 * self.draws:
-            found.append(f"{self.at_walls} of {self.draws} transitions ran into zero density, which slows the sampler. Express the constraint by a transform.")
+            found.append(
+                f"{self.at_walls} of {self.draws} transitions ran into zero density, which slows the sampler. Express the constraint by a transform."
+            )
         if self.max_depth_hits > 0.01 * self.draws:
-            found.append(f"{self.max_depth_hits} transitions hit the largest tree depth: the posterior is a long, curved ridge. Try centring predictors or tighter priors.")
+            found.append(
+                f"{self.max_depth_hits} transitions hit the largest tree depth: the posterior is a long, curved ridge. Try centring predictors or tighter priors."
+            )
         if self.bfmi < 0.3:
-            found.append(f"E-BFMI is {self.bfmi:.2f}, below 0.3: the sampler moves slowly through the tails. Try lighter-tailed priors or a non-centred form.")
+            found.append(
+                f"E-BFMI is {self.bfmi:.2f}, below 0.3: the sampler moves slowly through the tails. Try lighter-tailed priors or a non-centred form."
+            )
         if self.missed_modes:
-            found.append(f"The posterior has {self.missed_modes} more separate mode(s) than the chains visited. If that is a symmetry, break it, for instance with an ordered transform.")
+            found.append(
+                f"The posterior has {self.missed_modes} more separate mode(s) than the chains visited. If that is a symmetry, break it, for instance with an ordered transform."
+            )
         return found
 
     def __str__(self) -> str:
@@ -93,8 +117,15 @@ def diagnose(points: Mapping[str, Array], trace: Trace, missed_modes: int = 0) -
     r_hat, bulk, tail = ({name: parts[i] for name, parts in found.items()} for i in range(3))
     energy = stats.get("energy")
     return Diagnostics(
-        r_hat=r_hat, ess_bulk=bulk, ess_tail=tail, draws=shape[0] * shape[1], missed_modes=missed_modes,
-        divergences=int(np.sum(stats.get("diverging", 0)) - trace.at_wall.sum()), at_walls=int(trace.at_wall.sum()),
+        r_hat=r_hat,
+        ess_bulk=bulk,
+        ess_tail=tail,
+        draws=shape[0] * shape[1],
+        missed_modes=missed_modes,
+        divergences=int(np.sum(stats.get("diverging", 0)) - trace.at_wall.sum()),
+        at_walls=int(trace.at_wall.sum()),
         max_depth_hits=int(np.sum(stats.get("reached_max_treedepth", 0))),
-        bfmi=np.nan if energy is None else float(((np.diff(energy) ** 2).mean(axis=1) / energy.var(axis=1, ddof=1)).min()),
-    )  # fmt: skip
+        bfmi=np.nan
+        if energy is None
+        else float(((np.diff(energy) ** 2).mean(axis=1) / energy.var(axis=1, ddof=1)).min()),
+    )

@@ -33,7 +33,9 @@ def bridge(spec: Spec, run: Run) -> Evidence:
     """
     space = run.space
     if run.compiled is None:
-        raise Unavailable("Bridge sampling needs continuous variables. Sum the discrete ones out, for instance with pm.Mixture.")
+        raise Unavailable(
+            "Bridge sampling needs continuous variables. Sum the discrete ones out, for instance with pm.Mixture."
+        )
     compiled, (fitting, u) = run.compiled, np.array_split(run.trace.u, 2, axis=1)
     fitting = fitting.reshape(-1, space.dim)
     if len(fitting) < 10 * space.dim:
@@ -48,7 +50,9 @@ def bridge(spec: Spec, run: Run) -> Evidence:
     own = log_ratio(np.linalg.solve(root, (u.reshape(-1, space.dim) - centre).T).T)
     proposed = log_ratio(np.random.default_rng(0).standard_normal((len(own), space.dim)))
     middle = np.median(own)
-    log = scipy.optimize.brentq(lambda c: special.expit(proposed - c).mean() - special.expit(c - own).mean(), middle - 700, middle + 700)
+    log = scipy.optimize.brentq(
+        lambda c: special.expit(proposed - c).mean() - special.expit(c - own).mean(), middle - 700, middle + 700
+    )
     first, second = special.expit(proposed - log), special.expit(log - own).reshape(1, *u.shape[:2])
     error = np.hypot(first.std() / np.sqrt(len(first)) / first.mean(), chains.standard_error(second)[0] / second.mean())
     point = {name: x[:, :1] for name, x in run.points.items()}

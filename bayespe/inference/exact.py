@@ -78,7 +78,12 @@ class Exact:
     def harder(self, effort: Effort = FULL) -> "Exact":
         """With more effort on the blocks that are not solved."""
         other = copy(self)
-        other.effort, other.solved, other.unsolved, other.not_conjugate = effort, list(self.solved), [], list(self.not_conjugate)
+        other.effort, other.solved, other.unsolved, other.not_conjugate = (
+            effort,
+            list(self.solved),
+            [],
+            list(self.not_conjugate),
+        )
         other.leaves, other._leaf_laws = list(self.leaves), dict(self._leaf_laws)
         for block, _ in self.unsolved:
             other._solve(block)
@@ -181,12 +186,18 @@ class Exact:
         """The solved blocks' share of the log evidence, with all constant factors, and its error."""
         total, error, spec = 0.0, 0.0, self.spec
         for block, joint in self.solved:
-            u = np.full((joint.width, 1), 0.5) if joint.method == "closed_form" else np.random.default_rng(0).uniform(0.3, 0.7, (joint.width, 1))
+            u = (
+                np.full((joint.width, 1), 0.5)
+                if joint.method == "closed_form"
+                else np.random.default_rng(0).uniform(0.3, 0.7, (joint.width, 1))
+            )
             point = {name: x.astype(spec.node(name).dtype) for name, x in joint.transform(u).items()}
             own, claimed = spec.logp(point, block.factors)[0], joint.logpdf(point)[0]
             total += own - claimed
-            error += 1e-14 * (abs(own) + abs(claimed) + 1) + joint.error + 1e-14 * sum(
-                float(np.abs(x).sum()) for x in spec.data.values() if x.dtype.kind == "i"
+            error += (
+                1e-14 * (abs(own) + abs(claimed) + 1)
+                + joint.error
+                + 1e-14 * sum(float(np.abs(x).sum()) for x in spec.data.values() if x.dtype.kind == "i")
             )
         return total + sum(float(spec.evaluate(f.logp).sum()) for f in spec.factors if not f.variables), error
 

@@ -31,21 +31,33 @@ def integrate(spec: Spec, support: Support, block: Block, effort: Effort) -> Joi
             raise NoExactPosterior(f"quadrature does not cover the transform of '{name}'")
     classes = find_groups(spec, block)
     if (largest := max(dimension(spec, groups) for groups in classes)) > effort.dimensions:
-        raise NoExactPosterior(f"{largest} parameters depend on each other, and quadrature takes at most {effort.dimensions}")
+        raise NoExactPosterior(
+            f"{largest} parameters depend on each other, and quadrature takes at most {effort.dimensions}"
+        )
     densities = [GroupDensity(spec, support, block, groups, effort.budget) for groups in classes]
-    parts = [integrate_line(density, effort) if density.dim == 1 else _Copula(Nested(density, effort.tolerance)) for density in densities]
+    parts = [
+        integrate_line(density, effort) if density.dim == 1 else _Copula(Nested(density, effort.tolerance))
+        for density in densities
+    ]
     placed: dict[str, list[tuple[Array, Density]]] = defaultdict(list)
     for density, part in zip(densities, parts, strict=True):
         density.budget = np.inf
-        for name, rows, law in zip(density.names, density.rows.T, part.nested.laws if isinstance(part, _Copula) else [part], strict=True):
+        for name, rows, law in zip(
+            density.names, density.rows.T, part.nested.laws if isinstance(part, _Copula) else [part], strict=True
+        ):
             placed[name].append((rows, law))
     laws = {name: Scattered.of(placed[name]) for name in block.names}
     count = sum(len(groups.elements) for groups in classes)
-    description = [f"{', '.join(block.names)}: quadrature in {largest} dimension{'s' * (largest > 1)}" + f", {count} times" * (count > 1)]
+    description = [
+        f"{', '.join(block.names)}: quadrature in {largest} dimension{'s' * (largest > 1)}"
+        + f", {count} times" * (count > 1)
+    ]
     joint: Joint = Independent(laws, description, "quadrature")
     if any(density.dim > 1 for density in densities):
         joint = Integrated(spec, support, block, laws, description, list(zip(densities, parts, strict=True)))
-    joint.error = sum(float((part.nested.error if isinstance(part, _Copula) else part.table.error).sum()) for part in parts)
+    joint.error = sum(
+        float((part.nested.error if isinstance(part, _Copula) else part.table.error).sum()) for part in parts
+    )
     return joint
 
 
@@ -61,10 +73,16 @@ class _Copula:
     def _root(self) -> Array:
         """The factor of the copula's correlation, from the curvature and then from weighted points."""
         best = self.nested.found.best.summits
-        frame = np.where(best.settled[:, None, None], best.frame + np.diag(self.density.discrete[self.chart.order] * 1.0), np.eye(self.dim))
+        frame = np.where(
+            best.settled[:, None, None],
+            best.frame + np.diag(self.density.discrete[self.chart.order] * 1.0),
+            np.eye(self.dim),
+        )
         several = np.bincount(self.nested.found.problem) > 1
         root = _correlation_root(np.where(several[:, None, None], np.eye(self.dim), frame @ frame.mT))
-        if self.density.size == 1 and (several.any() or self.density.pairs or self.density.sums or self.density.discrete.any()):
+        if self.density.size == 1 and (
+            several.any() or self.density.pairs or self.density.sums or self.density.discrete.any()
+        ):
             _, weights, t = self._propose(np.random.default_rng(0).random((1, self.dim + 1, 8192)), root)
             scores = special.ndtri(special.stdtr(_COPULA_FREEDOM, t).clip(1e-12, 1 - 1e-12))
             root = _correlation_root((scores * weights[:, None]) @ scores.mT)
@@ -76,7 +94,9 @@ class _Copula:
         size, count, nu = len(u), u.shape[2], _COPULA_FREEDOM
         white = special.ndtri(u[:, :-1]) / np.sqrt(2 * special.gammaincinv(nu / 2, u[:, -1:]) / nu)
         t = root @ white
-        logs = (nu + self.dim) / 2 * np.log1p((white**2).sum(axis=1) / nu) - (nu + 1) / 2 * np.log1p(t**2 / nu).sum(axis=1)
+        logs = (nu + self.dim) / 2 * np.log1p((white**2).sum(axis=1) / nu) - (nu + 1) / 2 * np.log1p(t**2 / nu).sum(
+            axis=1
+        )
         x, problem = np.zeros((size, count, self.density.dim)), np.repeat(np.arange(size), count)
         for j, scores in zip(self.chart.order, np.moveaxis(t, 1, 0), strict=True):
             law = self.nested.laws[j]
@@ -108,7 +128,9 @@ class _Copula:
                 break
             pool *= 4
         marks = (np.arange(count) + rng.random((size, 1))) / count
-        picks = np.stack([np.searchsorted(np.cumsum(w), m).clip(max=pool - 1) for w, m in zip(weights, marks, strict=True)])
+        picks = np.stack(
+            [np.searchsorted(np.cumsum(w), m).clip(max=pool - 1) for w, m in zip(weights, marks, strict=True)]
+        )
         return np.take_along_axis(x, rng.permuted(picks, axis=1)[:, None], axis=2)
 
 
@@ -121,10 +143,22 @@ class Integrated(Joint):
     method = "quadrature"
 
     def __init__(
-        self, spec: Spec, support: Support, block: Block, laws: dict[str, Density], description: list[str],
+        self,
+        spec: Spec,
+        support: Support,
+        block: Block,
+        laws: dict[str, Density],
+        description: list[str],
         parts: list[tuple[GroupDensity, Density | _Copula]],
-    ) -> None:  # fmt: skip
-        self.spec, self.support, self.block, self.laws, self.description, self.parts = spec, support, block, laws, description, parts
+    ) -> None:
+        self.spec, self.support, self.block, self.laws, self.description, self.parts = (
+            spec,
+            support,
+            block,
+            laws,
+            description,
+            parts,
+        )
 
     @property
     def width(self) -> int:
@@ -155,7 +189,9 @@ class Integrated(Joint):
     def logpdf(self, points: Points) -> Array:
         value = np.zeros(1)
         for density, part in self.parts:
-            x = np.stack([points[name][rows] for name, rows in zip(density.names, density.rows.T, strict=True)], axis=-1)
+            x = np.stack(
+                [points[name][rows] for name, rows in zip(density.names, density.rows.T, strict=True)], axis=-1
+            )
             problem, flat = np.repeat(np.arange(density.size), x.shape[1]), x.reshape(-1, density.dim)
             if isinstance(part, _Copula):
                 logs = part.logpdf(flat, problem)
@@ -165,4 +201,6 @@ class Integrated(Joint):
         return value
 
     def mode(self) -> dict[str, Numbers]:
-        return block_mode(self.spec, self.support, self.block, self.transform(np.random.default_rng(0).random((self.width, 4))))
+        return block_mode(
+            self.spec, self.support, self.block, self.transform(np.random.default_rng(0).random((self.width, 4)))
+        )

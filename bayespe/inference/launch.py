@@ -60,7 +60,9 @@ def _in_frame(u: Array, centre: Array, frame: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def launch(compiled: Compiled, rng: np.random.Generator, hints: Array | None = None, solved: Collection[str] = ()) -> Launch:
+def launch(
+    compiled: Compiled, rng: np.random.Generator, hints: Array | None = None, solved: Collection[str] = ()
+) -> Launch:
     """``hints`` are unconstrained points of the posterior. That of the ``solved`` variables is known to be proper."""
     space, dim = compiled.space, compiled.dim
     start = np.nan_to_num(space.unconstrain(start_point(space.spec))[0], posinf=0, neginf=0)
@@ -74,11 +76,17 @@ def launch(compiled: Compiled, rng: np.random.Generator, hints: Array | None = N
     settled = found[found.summits.settled & (found.score > found.score[0] - 12)]
     if not len(settled.problem):
         # A funnel's neck or a wall: neither the place nor the curvature is typical.
-        centre = start if np.isfinite(compiled(start[None])[0][0]) and np.abs(found.summits.u[0] - start).max() > 10 else found.summits.u[0]
+        centre = (
+            start
+            if np.isfinite(compiled(start[None])[0][0]) and np.abs(found.summits.u[0] - start).max() > 10
+            else found.summits.u[0]
+        )
         return Launch(centre, np.eye(dim), _valid(compiled, centre[None], np.eye(dim)[None] / 2, rng) - centre)
     modes = settled[settled.score > settled.score[0] - 7].summits
     centre, frame = modes.u[0], np.linalg.qr(modes.frame[0].T, mode="r").T
-    return Launch(centre, frame, _in_frame(_valid(compiled, modes.u, modes.frame, rng), centre, frame), modes, fitted=True)
+    return Launch(
+        centre, frame, _in_frame(_valid(compiled, modes.u, modes.frame, rng), centre, frame), modes, fitted=True
+    )
 
 
 def _valid(compiled: Compiled, centres: Array, frames: Array, rng: np.random.Generator) -> Array:
@@ -114,7 +122,11 @@ def _large(compiled: Compiled, start: Array, rng: np.random.Generator) -> Launch
 def _require_proper(compiled: Compiled, surface: Surface, found: Found, solved: Collection[str]) -> None:
     """Look for a ray from the best summit along which the density does not fall. Only an improper prior allows one."""
     space = compiled.space
-    suspects = [name for name in space.shapes if space.spec.prior(name).distribution.family in MAYBE_IMPROPER and name not in solved and space.is_boxed(name)]
+    suspects = [
+        name
+        for name in space.shapes
+        if space.spec.prior(name).distribution.family in MAYBE_IMPROPER and name not in solved and space.is_boxed(name)
+    ]
     if not suspects:
         return
     u, frame = found.summits.u[0], found.summits.frame[0]
@@ -123,11 +135,15 @@ def _require_proper(compiled: Compiled, surface: Surface, found: Found, solved: 
         loose[space.places[name]] = True
     widest = np.linalg.svd(np.nan_to_num(frame[loose]))
     rays = np.zeros((2 * loose.sum() + 1, space.dim))
-    rays[:, loose] = np.vstack([np.diag(np.linalg.norm(frame[loose], axis=1)), (widest[0] * widest[1]).T, (u - surface.start[0])[loose]])
+    rays[:, loose] = np.vstack(
+        [np.diag(np.linalg.norm(frame[loose], axis=1)), (widest[0] * widest[1]).T, (u - surface.start[0])[loose]]
+    )
     rays = np.vstack([rays, -rays])
     rays = rays[np.abs(rays).max(axis=1) > 0]
     room = np.where(rays > 0, surface.limits[1] - u, surface.limits[0] - u) / rays
-    length = np.minimum(np.where(rays == 0, np.inf, room).min(axis=1), 1e4 * np.maximum(1, 0.1 / np.abs(rays).max(axis=1)))
+    length = np.minimum(
+        np.where(rays == 0, np.inf, room).min(axis=1), 1e4 * np.maximum(1, 0.1 / np.abs(rays).max(axis=1))
+    )
     near, far = (compiled(u + rays * length[:, None] * part)[0] for part in (0.5, 1.0))
     level = (far >= near - 0.6) & (far > found.summits.value[0] - 50)
     # A ray that meets the limit of floating point early shows little, unless the summit itself is there.
@@ -135,5 +151,7 @@ def _require_proper(compiled: Compiled, surface: Surface, found: Found, solved: 
     for ray in rays[level & telling][:1]:
         j = int(np.abs(ray).argmax())
         name = next(name for name in suspects if space.places[name].start <= j < space.places[name].stop)
-        lower, upper = (bound[name][j - space.places[name].start] for bound in (space.support.lower, space.support.upper))
+        lower, upper = (
+            bound[name][j - space.places[name].start] for bound in (space.support.lower, space.support.upper)
+        )
         raise improper(name, f"{from_real(np.sign(ray[j : j + 1]) * np.inf, lower, upper)[0]:g}")

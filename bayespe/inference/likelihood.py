@@ -26,11 +26,15 @@ def likelihood_of(spec: Spec, potentials: str | None = None) -> Spec:
     def belongs(factor: Factor) -> bool:
         if factor.role != "potential":
             return factor.role == "data"
-        is_wall = factor.logp.kind == "switch" and all(is_number(arg, 0) or is_number(arg, -np.inf) for arg in factor.logp.args[1:])
+        is_wall = factor.logp.kind == "switch" and all(
+            is_number(arg, 0) or is_number(arg, -np.inf) for arg in factor.logp.args[1:]
+        )
         if is_wall or factor.logp.data & observed or (not spec.observed and potentials is None):
             return True
         if potentials is None:
-            raise ModelError(f"The Potential '{factor.name}' may be part of the prior or of the likelihood. Say which, with potentials='prior' or 'likelihood'.")
+            raise ModelError(
+                f"The Potential '{factor.name}' may be part of the prior or of the likelihood. Say which, with potentials='prior' or 'likelihood'."
+            )
         return potentials == "likelihood"
 
     likelihood = spec.only(filter(belongs, spec.factors))
@@ -49,7 +53,9 @@ def maximum(spec: Spec, likelihood: Spec, support: Support) -> dict[str, Numbers
 
 
 @np.errstate(all="ignore")
-def error_directions(likelihood: Spec, support: Support, found: Mapping[str, Numbers]) -> list[tuple[tuple[str, ...], Array, Array]]:
+def error_directions(
+    likelihood: Spec, support: Support, found: Mapping[str, Numbers]
+) -> list[tuple[tuple[str, ...], Array, Array]]:
     """For each set of alike groups: its variables, their rows, and a factor of the inverse observed information.
 
     The factor has the shape (group, coordinate, direction), and is NaN where the maximum is not a smooth, interior one.
@@ -59,15 +65,23 @@ def error_directions(likelihood: Spec, support: Support, found: Mapping[str, Num
         for groups in find_groups(short, block):
             density = GroupDensity(short, support, block, groups)
             slopes = np.full((density.size, density.dim, 1), np.nan)
-            if all(has_chart(short, name) for name in block.names) and density.dim <= LARGEST_FRAME and not density.discrete.any():
+            if (
+                all(has_chart(short, name) for name in block.names)
+                and density.dim <= LARGEST_FRAME
+                and not density.discrete.any()
+            ):
                 chart, problems = Chart(density, range(density.dim)), np.arange(density.size)
                 surface = chart.surface(jacobian=False)
-                u = chart.unconstrain(density.columns({name: numbers.value for name, numbers in found.items()}), problems)
+                u = chart.unconstrain(
+                    density.columns({name: numbers.value for name, numbers in found.items()}), problems
+                )
                 frame = surface.climb(np.nan_to_num(u, posinf=0, neginf=0), problems).frame
                 summits = surface.climb(np.nan_to_num(u, posinf=0, neginf=0), problems, frame, precise=True, rounds=12)
                 slopes = declared_slopes(surface, summits.u, problems, summits.frame, 1e-3)
                 # At a corner the curvature is whatever the step makes it.
-                smooth = summits.settled & (np.abs(np.linalg.slogdet(summits.frame)[1] - np.linalg.slogdet(frame)[1]) < density.dim)
+                smooth = summits.settled & (
+                    np.abs(np.linalg.slogdet(summits.frame)[1] - np.linalg.slogdet(frame)[1]) < density.dim
+                )
                 slopes[~(smooth & np.isfinite(u).all(axis=1))] = np.nan
             result.append((density.names, density.rows, slopes))
     return result

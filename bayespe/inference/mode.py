@@ -26,11 +26,16 @@ _MOST_DISCRETE = 60
 
 
 def start_point(spec: Spec) -> Points:
-    return {name: np.broadcast_to(spec.evaluate.point[name], (*spec.shape(name), spec.batch)).reshape(-1, 1) for name in spec.parameters}
+    return {
+        name: np.broadcast_to(spec.evaluate.point[name], (*spec.shape(name), spec.batch)).reshape(-1, 1)
+        for name in spec.parameters
+    }
 
 
 @np.errstate(all="ignore")
-def block_mode(spec: Spec, support: Support, block: Block, draws: Points, compiled: Compiled | None = None) -> dict[str, Numbers]:
+def block_mode(
+    spec: Spec, support: Support, block: Block, draws: Points, compiled: Compiled | None = None
+) -> dict[str, Numbers]:
     """``draws`` are a few typical points. ``compiled`` is the whole model's density, if there is one already."""
     sizes = {name: spec.size(name) * spec.batch for name in block.names}
     classes = find_groups(spec, block)
@@ -43,7 +48,9 @@ def block_mode(spec: Spec, support: Support, block: Block, draws: Points, compil
     charted = all(has_chart(spec, name) for name in block.names)
     if discrete and (largest > _MOST_DISCRETE or not charted):
         return {name: Numbers.withheld(size, Status.NOT_CONVERGED) for name, size in sizes.items()}
-    if not charted or (not discrete and (largest > _SMALL or (compiled and len(classes[0].elements) == 1 and largest > 1))):
+    if not charted or (
+        not discrete and (largest > _SMALL or (compiled and len(classes[0].elements) == 1 and largest > 1))
+    ):
         return _by_gradient(compiled or Compiled(Unconstrained(spec.only(block.factors), support)), block, draws, hints)
     placed: dict[str, list[tuple[Array, Numbers]]] = defaultdict(list)
     for groups in classes:
@@ -52,12 +59,19 @@ def block_mode(spec: Spec, support: Support, block: Block, draws: Points, compil
             found = maximise(density.line(24 if density.size <= 16 and spec.batch == 1 else 1))[:, None]
         else:
             chart, count = Chart(density, range(density.dim)), next(iter(hints.values())).shape[1]
-            x = np.stack([density.columns({name: x[:, i] for name, x in hints.items()}) for i in range(count)]).reshape(-1, density.dim)
+            x = np.stack([density.columns({name: x[:, i] for name, x in hints.items()}) for i in range(count)]).reshape(
+                -1, density.dim
+            )
             problem = np.tile(np.arange(density.size), count)
             found = highest(chart.surface(jacobian=False), (np.nan_to_num(chart.unconstrain(x, problem)), problem))
         for j, name in enumerate(density.names):
             placed[name].append((density.rows[:, j], found[:, j]))
-    return {name: Numbers.join([part for _, part in placed[name]])[np.argsort(np.concatenate([rows for rows, _ in placed[name]]))] for name in block.names}
+    return {
+        name: Numbers.join([part for _, part in placed[name]])[
+            np.argsort(np.concatenate([rows for rows, _ in placed[name]]))
+        ]
+        for name in block.names
+    }
 
 
 @np.errstate(all="ignore")
@@ -67,12 +81,16 @@ def compiled_surface(compiled: Compiled, names: Sequence[str], base: Array, jaco
     spec, support = space.spec, space.support
     own = np.concatenate([np.arange(space.dim)[space.places[name]] for name in names])
     floor, ceiling, spots, kinks = [], [], [], []
-    marks = find_landmarks(spec, [name for name in names if space.is_boxed(name)] if len(own) <= LARGEST_FRAME else [], spec.factors)
+    marks = find_landmarks(
+        spec, [name for name in names if space.is_boxed(name)] if len(own) <= LARGEST_FRAME else [], spec.factors
+    )
     for name in names:
         size, lower, upper = np.prod(space.shapes[name], dtype=int), support.lower[name], support.upper[name]
         ends = np.full((size, 2), [-FAR, FAR])
         if space.is_boxed(name):
-            ends = to_real(np.stack(trusted_range(spec, support, Block((name,), spec.factors), name), axis=1), lower, upper)
+            ends = to_real(
+                np.stack(trusted_range(spec, support, Block((name,), spec.factors), name), axis=1), lower, upper
+            )
         floor.append(ends[:, 0])
         ceiling.append(ends[:, 1])
         for tables, known in ((spots, marks.spots), (kinks, marks.kinks)):
@@ -90,10 +108,16 @@ def compiled_surface(compiled: Compiled, names: Sequence[str], base: Array, jaco
         return np.concatenate([points[name] for name in names]).T
 
     surface = Surface(
-        height=lambda u, problem: compiled(whole(u), jacobian)[0], slope=lambda u: compiled(whole(u), jacobian)[1][:, own],
-        declared=declared, start=base[None, own], limits=(np.concatenate(floor)[None], np.concatenate(ceiling)[None]),
-        discrete=np.zeros(len(own), bool), spots=spots, kinks=kinks, cost=compiled.cost,
-    )  # fmt: skip
+        height=lambda u, problem: compiled(whole(u), jacobian)[0],
+        slope=lambda u: compiled(whole(u), jacobian)[1][:, own],
+        declared=declared,
+        start=base[None, own],
+        limits=(np.concatenate(floor)[None], np.concatenate(ceiling)[None]),
+        discrete=np.zeros(len(own), bool),
+        spots=spots,
+        kinks=kinks,
+        cost=compiled.cost,
+    )
     return surface, own
 
 
@@ -104,7 +128,11 @@ def _by_gradient(compiled: Compiled, block: Block, draws: Points, hints: Points)
     surface, own = compiled_surface(compiled, block.names, u[0], jacobian=False)
     if len(own) <= LARGEST_FRAME:
         count = hints[block.names[0]].shape[1]
-        u = np.nan_to_num(space.unconstrain({name: hints.get(name, np.repeat(x[:, :1], count, axis=1)) for name, x in typical.items()}))
+        u = np.nan_to_num(
+            space.unconstrain(
+                {name: hints.get(name, np.repeat(x[:, :1], count, axis=1)) for name, x in typical.items()}
+            )
+        )
         u = np.vstack([u[: 2 if len(own) > 12 else 8], u[min(8, typical[block.names[0]].shape[1]) :]])
     found = highest(surface, (u[:, own], np.zeros(len(u), int)))[0]
     ends = np.cumsum([0, *(space.spec.size(name) for name in block.names)])

@@ -62,9 +62,17 @@ class _Model:
 
 
 def run_nuts(
-    compiled: Compiled, centre: Array, frame: Array, starts: Array, tuning: Tuning, *,
-    draws: int, chains: int, seed: int, progress: bool,
-) -> Trace:  # fmt: skip
+    compiled: Compiled,
+    centre: Array,
+    frame: Array,
+    starts: Array,
+    tuning: Tuning,
+    *,
+    draws: int,
+    chains: int,
+    seed: int,
+    progress: bool,
+) -> Trace:
     """Sample z, where u = centre + frame @ z. Each chain begins at one of ``starts``, which are values of z."""
     import nutpie
 
@@ -75,10 +83,21 @@ def run_nuts(
 
     model = _Model(compiled, centre, frame, lambda chain_seed: starts[chain_seed % len(starts)].copy())
     running = nutpie.sample(
-        model, draws=draws * tuning.thin, tune=tuning.tune, chains=chains, cores=min(chains, available_cores()), seed=seed,
-        adaptation=tuning.adaptation, target_accept=tuning.target_accept, store_gradient=True, store_unconstrained=True,
-        blocking=False, return_raw_trace=True, progress_bar=False, progress_callback=note if progress else None,
-    )  # fmt: skip
+        model,
+        draws=draws * tuning.thin,
+        tune=tuning.tune,
+        chains=chains,
+        cores=min(chains, available_cores()),
+        seed=seed,
+        adaptation=tuning.adaptation,
+        target_accept=tuning.target_accept,
+        store_gradient=True,
+        store_unconstrained=True,
+        blocking=False,
+        return_raw_trace=True,
+        progress_bar=False,
+        progress_callback=note if progress else None,
+    )
     results = None
     try:
         with progress_bar("Sampling", chains * (draws * tuning.thin + tuning.tune), progress) as update:

@@ -31,7 +31,6 @@ _MOST_HUMPS = 6
 _SIGMAS = np.array([-6.0, -3.0, -1.2, 0.0, 1.2, 3.0, 6.0])
 
 
-
 @dataclass(frozen=True, slots=True)
 class Effort:
     """How far quadrature goes. ``budget`` counts array elements, of which a core does about 5e8 a second."""
@@ -55,9 +54,15 @@ MANY = Effort(2, 6e11, 1e-6, thorough=False)
 def no_density(spec: Spec, block: Block) -> ModelError:
     """The error for a block in which no point with a positive density was found."""
     for factor in block.factors:
-        if factor.role == "data" and factor.value is not None and (bad := ~(spec.evaluate(factor.logp) > -np.inf)).any():
+        if (
+            factor.role == "data"
+            and factor.value is not None
+            and (bad := ~(spec.evaluate(factor.logp) > -np.inf)).any()
+        ):
             return blame(spec, factor, bad, f"which has zero density at every value of {block} that was tried")
-    return ModelError(f"The density is zero or NaN at every value of {block} that was tried. Check the data, or give an initval.")
+    return ModelError(
+        f"The density is zero or NaN at every value of {block} that was tried. Check the data, or give an initval."
+    )
 
 
 def _vetted(density: GroupDensity, j: int, table: Table, accuracy: float) -> Table:
@@ -66,7 +71,9 @@ def _vetted(density: GroupDensity, j: int, table: Table, accuracy: float) -> Tab
     if not np.isfinite(table.log_total).all():
         raise no_density(density.spec, density.block)
     if not (table.error <= accuracy + 8 * table.grain).all():
-        raise NoExactPosterior(f"quadrature over '{density.names[j]}' reached a relative error of only {table.error.max():.1g}")
+        raise NoExactPosterior(
+            f"quadrature over '{density.names[j]}' reached a relative error of only {table.error.max():.1g}"
+        )
     return table
 
 
@@ -97,8 +104,12 @@ class Nested:
         tables = [_Marginal(self, j, careful).table() for j in range(self.density.dim)]
         totals = np.array([table.log_total for table in tables])
         self.log_total, self.error = np.median(totals, axis=0), np.ptp(totals, axis=0) + self.tolerance
-        if not (self.error <= max(ACCURACY, 10 * self.tolerance) + 8 * np.max([table.grain for table in tables], axis=0)).all():
-            raise NoExactPosterior(f"integrating {self.density.block} in different orders gives results {self.error.max():.1g} apart")
+        if not (
+            self.error <= max(ACCURACY, 10 * self.tolerance) + 8 * np.max([table.grain for table in tables], axis=0)
+        ).all():
+            raise NoExactPosterior(
+                f"integrating {self.density.block} in different orders gives results {self.error.max():.1g} apart"
+            )
         self.laws = [Density(table.line, table, self.error) for table in tables]
 
     @cached_property
@@ -124,11 +135,15 @@ class _Marginal:
             summits = replace(found.summits, u=u, frame=found.summits.frame[:, order][:, :, order])
         self.found = Found(summits, found.problem, found.score)
         self.best = self.found.best
-        self.single = (np.bincount(found.problem[found.score > self.best.score[found.problem] - 20]) == 1) & (not careful)
+        self.single = (np.bincount(found.problem[found.score > self.best.score[found.problem] - 20]) == 1) & (
+            not careful
+        )
         self.careful = careful or np.bincount(found.problem).max() > _MOST_HUMPS
         # For each rank, each problem's mode of that rank, or its last.
         counts = np.bincount(found.problem)
-        self.leading = [np.cumsum(counts) - counts + np.minimum(rank, counts - 1) for rank in range(min(counts.max(), _MOST_HUMPS))]
+        self.leading = [
+            np.cumsum(counts) - counts + np.minimum(rank, counts - 1) for rank in range(min(counts.max(), _MOST_HUMPS))
+        ]
         self.sd = np.where(summits.settled[:, None], np.linalg.norm(summits.frame, axis=2), 1.0)
         self.modes = nested.modes
         # A lower triangular frame gives each coordinate's mean and spread, given those before it.
@@ -142,7 +157,10 @@ class _Marginal:
         if not density.discrete[j]:
             # Much farther out the inner integrals are beyond floating point, and the tail is extrapolated.
             lower, upper = line.lower[:, None], line.upper[:, None]
-            u, sd = (np.nanmax(np.abs(padded(x[:, 0], self.found.problem, density.size)), axis=1, keepdims=True) for x in (self.found.summits.u, self.sd))
+            u, sd = (
+                np.nanmax(np.abs(padded(x[:, 0], self.found.problem, density.size)), axis=1, keepdims=True)
+                for x in (self.found.summits.u, self.sd)
+            )
             far = np.where(np.isfinite(lower) | np.isfinite(upper), u + 25 + 12 * sd, 1e7 * (u + sd))
             floor, ceiling = from_real(far * [-1, 1], lower, upper).T
             line = replace(line, reach=(np.maximum(floor, line.reach[0]), np.minimum(ceiling, line.reach[1])))
@@ -164,10 +182,16 @@ class _Marginal:
         hints = hints if density.discrete[j] else from_real(hints, lower[:, None], upper[:, None])
         last = step == len(self.chart.order) - 1
         return Line(
-            curve=curve, lower=lower, upper=upper, reach=(density.floor[problem, j], density.ceiling[problem, j]),
-            discrete=bool(density.discrete[j]), hints=hints, kinks=density.kinks[j][problem], costly=not last,
+            curve=curve,
+            lower=lower,
+            upper=upper,
+            reach=(density.floor[problem, j], density.ceiling[problem, j]),
+            discrete=bool(density.discrete[j]),
+            hints=hints,
+            kinks=density.kinks[j][problem],
+            costly=not last,
             density=int(density.discrete[j] or (last and not self.single.all()) or (self.careful and step > 0)),
-        )  # fmt: skip
+        )
 
     @np.errstate(all="ignore")
     def _inner(self, step: int, x: Array, problem: Array) -> Array:
@@ -177,12 +201,16 @@ class _Marginal:
         if not rest:
             return chart.height(np.zeros((len(x), 0)), problem, x)
         if len(x) > 4096:
-            return np.concatenate([self._inner(step, x[i : i + 4096], problem[i : i + 4096]) for i in range(0, len(x), 4096)])
+            return np.concatenate(
+                [self._inner(step, x[i : i + 4096], problem[i : i + 4096]) for i in range(0, len(x), 4096)]
+            )
         value, todo, guess = np.full(len(x), -np.inf), np.ones(len(x), bool), None
         if not density.discrete[rest].any():
             value, todo, guess = self._on_grids(step, x, problem)
         if todo.any():
-            table = tabulate(self._line(step, x[todo], problem[todo], None if guess is None else guess[todo]), self.tolerance / 10)
+            table = tabulate(
+                self._line(step, x[todo], problem[todo], None if guess is None else guess[todo]), self.tolerance / 10
+            )
             for _, side in np.argwhere(table.diverges)[:1]:
                 raise improper(density.names[rest[0]], ("its lower end", "its upper end")[side])
             value[todo] = np.nan_to_num(table.log_total, nan=-np.inf, neginf=-np.inf)

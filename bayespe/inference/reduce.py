@@ -36,9 +36,14 @@ def _reduce(spec: Spec, linker: Linker, factor: Factor) -> list[Factor]:
         except NotConjugate:
             continue
         # The statistics know nothing of further checks on the arguments, such as that probabilities sum to one.
-        if factor.distribution.family in ("Categorical", "Multinomial") and not np.isfinite(spec.evaluate(factor.logp)).any():
+        if (
+            factor.distribution.family in ("Categorical", "Multinomial")
+            and not np.isfinite(spec.evaluate(factor.logp)).any()
+        ):
             break
-        return [replace(factor, logp=term, value=None, distribution=Distribution("Reduced"), present=None) for term in terms]
+        return [
+            replace(factor, logp=term, value=None, distribution=Distribution("Reduced"), present=None) for term in terms
+        ]
     return [factor]
 
 
@@ -69,7 +74,11 @@ def _kernel_node(spec: Spec, atom: Node, kernel: Kernel) -> Node:
     if kernel.wave is not None:
         terms.append(formulas.wave_term(atom, node(np.abs(kernel.wave)), node(np.angle(kernel.wave))))
     # The bounds of a free variable are in the support already.
-    return formulas.total(terms) if atom.kind == "Free" else formulas.walled(formulas.total(terms), atom, node(kernel.lower), node(kernel.upper))
+    return (
+        formulas.total(terms)
+        if atom.kind == "Free"
+        else formulas.walled(formulas.total(terms), atom, node(kernel.lower), node(kernel.upper))
+    )
 
 
 def _by_squares(spec: Spec, linker: Linker, factor: Factor) -> list[Node]:
@@ -97,12 +106,18 @@ def _squares_nodes(spec: Spec, part: Squares, atoms: Sequence[Node]) -> list[Nod
     indexed = any(term.index.size > 1 for term in part.residual.terms)
     if indexed or ends[-1] > _DENSE_LIMIT:
         terms = part.residual.terms
-        columns = [(term.atom, index[:, k] - ends[atoms.index(term.atom)], per_data_set(matrix[:, k])) for k, term in enumerate(terms)]
+        columns = [
+            (term.atom, index[:, k] - ends[atoms.index(term.atom)], per_data_set(matrix[:, k]))
+            for k, term in enumerate(terms)
+        ]
         parts = [formulas.gathered(*column) for column in columns]
     else:
         dense = np.zeros((len(matrix), ends[-1], batch))
         np.add.at(dense, (np.arange(len(matrix))[:, None], index), matrix[:, :-1])
-        parts = [formulas.product(per_data_set(dense[:, a:b]), atom) for atom, a, b in zip(atoms, ends, ends[1:], strict=False)]
+        parts = [
+            formulas.product(per_data_set(dense[:, a:b]), atom)
+            for atom, a, b in zip(atoms, ends, ends[1:], strict=False)
+        ]
     residual = formulas.total([*parts, per_data_set(matrix[:, -1])])
     noise = part.noise and formulas.elements(part.noise, table(rows.noise // batch)[:, 0])
     return [formulas.gaussian(residual, noise, part.power, per_data_set(table(rows.count)))]
@@ -111,7 +126,11 @@ def _squares_nodes(spec: Spec, part: Squares, atoms: Sequence[Node]) -> list[Nod
 def _by_moments(spec: Spec, linker: Linker, factor: Factor) -> list[Node]:
     """Families with two unknown arguments, each the same for all rows."""
     family, args = factor.distribution.family, list(factor.distribution.args.values())
-    if family not in formulas.TWO_PARAMETER or factor.value is None or any(set(spec.evaluate.shape(arg)) - {1} for arg in args):
+    if (
+        family not in formulas.TWO_PARAMETER
+        or factor.value is None
+        or any(set(spec.evaluate.shape(arg)) - {1} for arg in args)
+    ):
         raise NotConjugate("no statistics are known")
     features, density = formulas.TWO_PARAMETER[family]
     values = spec.evaluate(factor.value).reshape(-1, spec.evaluate(factor.value).shape[-1])

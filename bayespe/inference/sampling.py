@@ -27,7 +27,11 @@ LARGEST_TRACE = 5 * 10**8
 
 def whole_seed(seed: "int | np.random.Generator | None") -> int:
     """A seed that can be shown and used again."""
-    return int(np.random.default_rng(seed).integers(2**31)) if seed is None or isinstance(seed, np.random.Generator) else seed
+    return (
+        int(np.random.default_rng(seed).integers(2**31))
+        if seed is None or isinstance(seed, np.random.Generator)
+        else seed
+    )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -69,16 +73,22 @@ class Run:
         if nodes := switches(spec.factors):
             count = next(iter(self.points.values())).shape[1]
             every = max(1, int(count * spec.program(nodes).cost / 2e7))
-            if any((x != x[:, :1]).any() for x in spec.run(nodes, {name: x[:, ::every] for name, x in self.points.items()})):
+            if any(
+                (x != x[:, :1]).any() for x in spec.run(nodes, {name: x[:, ::every] for name, x in self.points.items()})
+            ):
                 return None
-        return Controls.if_valid(self.trace.u, self.trace.gradient, self.diagnostics.divergences / self.diagnostics.draws)
+        return Controls.if_valid(
+            self.trace.u, self.trace.gradient, self.diagnostics.divergences / self.diagnostics.draws
+        )
 
 
 def sample(exact: Exact, request: Request, *, persist: bool = True) -> Run:
     """Without ``persist``, only chains that diverge or disagree plainly are run again, and only once."""
     core, rng = exact.core, np.random.default_rng(request.seed)
     if (size := sum(map(core.size, core.parameters)) * request.draws * request.chains) > LARGEST_TRACE:
-        raise InputError(f"The trace would hold {size:.2g} numbers, and the limit is {LARGEST_TRACE:.0e}. Ask for fewer draws.")
+        raise InputError(
+            f"The trace would hold {size:.2g} numbers, and the limit is {LARGEST_TRACE:.0e}. Ask for fewer draws."
+        )
     if any(parameter.discrete for parameter in core.parameters.values()):
         return _by_steps(exact, request, rng)
     # A funnel can hide from every diagnostic, so hierarchies are first tried without one.
@@ -92,7 +102,10 @@ def sample(exact: Exact, request: Request, *, persist: bool = True) -> Run:
             break
     best, start = max(runs, key=lambda pair: _merit(pair[0]))
     adaptation = "diag" if start.frame.ndim == 2 else "low_rank"
-    harder = [Tuning(tune=500, target_accept=0.95), Tuning(tune=1000, target_accept=0.99, thin=4, adaptation=adaptation)]
+    harder = [
+        Tuning(tune=500, target_accept=0.95),
+        Tuning(tune=1000, target_accept=0.99, thin=4, adaptation=adaptation),
+    ]
     for tuning in harder[: 2 if exact.unsolved and persist else 1]:
         if not persist and best.diagnostics.divergences < 3 and best.diagnostics.worst()[0] < 1.1:
             break
@@ -113,20 +126,34 @@ def _merit(run: Run) -> tuple[bool, bool, float]:
 
 def _hints(exact: Exact, space: Unconstrained) -> Array | None:
     """Starts at the quantiles of whatever is known exactly."""
-    known = {name: law for name, law in exact.laws.items() if name in space.shapes and not space.spec.parameters[name].constraint}
+    known = {
+        name: law
+        for name, law in exact.laws.items()
+        if name in space.shapes and not space.spec.parameters[name].constraint
+    }
     if not known:
         return None
     levels = np.array([0.5, 0.02, 0.98])
-    points = {name: known[name].spread(levels) if name in known else np.repeat(x, 3, axis=1) for name, x in start_point(space.spec).items()}
+    points = {
+        name: known[name].spread(levels) if name in known else np.repeat(x, 3, axis=1)
+        for name, x in start_point(space.spec).items()
+    }
     return np.nan_to_num(space.unconstrain(points), posinf=0, neginf=0)
 
 
 def _run(compiled: Compiled, start: Launch, tuning: Tuning, request: Request, rng: np.random.Generator) -> Run:
     try:
         trace = run_nuts(
-            compiled, start.centre, start.frame, start.starts, tuning,
-            draws=request.draws, chains=request.chains, seed=int(rng.integers(2**62)), progress=request.progress,
-        )  # fmt: skip
+            compiled,
+            start.centre,
+            start.frame,
+            start.starts,
+            tuning,
+            draws=request.draws,
+            chains=request.chains,
+            seed=int(rng.integers(2**62)),
+            progress=request.progress,
+        )
     except RuntimeError as error:
         raise ModelError(f"The sampler could not run: {error}") from None
     points = compiled.space.constrain(trace.u.reshape(-1, compiled.dim))
@@ -138,7 +165,9 @@ def _by_steps(exact: Exact, request: Request, rng: np.random.Generator) -> Run:
     space, core = Unconstrained(exact.core, exact.support), exact.core
     starts, runs = _step_starts(exact, space, request.chains, rng), []
     for thin in (1, 5)[: 2 if exact.unsolved else 1]:
-        u, stats = sample_by_steps(space, starts, draws=request.draws * thin, seed=int(rng.integers(2**31)), progress=request.progress)
+        u, stats = sample_by_steps(
+            space, starts, draws=request.draws * thin, seed=int(rng.integers(2**31)), progress=request.progress
+        )
         u = u[:, ::thin]
         trace = Trace(u, None, {name: x[:, ::thin] for name, x in stats.items()}, np.zeros(u.shape[:2], bool))
         points = space.constrain(u.reshape(-1, space.dim))
@@ -153,7 +182,9 @@ def _step_starts(exact: Exact, space: Unconstrained, chains: int, rng: np.random
     """Valid points that differ in their discrete coordinates too."""
     core, count = space.spec, 32 * chains
     known = [name for name in core.parameters if exact.covers([name])]
-    points = {name: np.repeat(x, count, axis=1) for name, x in start_point(core).items()} | exact.draws(count, rng, known)
+    points = {name: np.repeat(x, count, axis=1) for name, x in start_point(core).items()} | exact.draws(
+        count, rng, known
+    )
     u = np.nan_to_num(space.unconstrain(points), posinf=0, neginf=0)
     reach = np.concatenate([np.ones(count // 2), np.geomspace(0.01, 30, count // 2)])[:, None]
     for name, place in space.places.items():

@@ -54,14 +54,20 @@ class Controls:
         z, g = self.z, self.g
         dim, count = z.shape
         most = min(count // _DRAWS_PER_TERM, 600, max(6 * 10**7 // count, 2 * dim))
-        pairs = list(combinations_with_replacement(range(dim), 2)) if dim * (dim + 3) // 2 <= most else [(i, i) for i in range(dim)]
+        pairs = (
+            list(combinations_with_replacement(range(dim), 2))
+            if dim * (dim + 3) // 2 <= most
+            else [(i, i) for i in range(dim)]
+        )
         cubic = special.comb(dim + 3, 3) <= most * 0.6 and chains.tail_shape(z).max() < 0.25
         triples = list(combinations_with_replacement(range(dim), 3)) if cubic else []
         second = {(i, j): z[i] * g[j] + z[j] * g[i] + 2 * (i == j) for i, j in pairs} if cubic else {}
         rows = chain(
-            [np.ones(count)], g, second.values() or (z[i] * g[j] + z[j] * g[i] + 2 * (i == j) for i, j in pairs),
+            [np.ones(count)],
+            g,
+            second.values() or (z[i] * g[j] + z[j] * g[i] + 2 * (i == j) for i, j in pairs),
             (second[i, j] * z[k] + z[i] * z[j] * g[k] + 2 * ((i == k) * z[j] + (j == k) * z[i]) for i, j, k in triples),
-        )  # fmt: skip
+        )
         terms = np.empty((1 + dim + len(pairs) + len(triples), count), np.float32)
         sums, starts = np.empty((len(terms), _FOLDS)), [part.start for part in self._parts]
         for number, row in enumerate(rows):
@@ -88,7 +94,12 @@ class Controls:
         scaled = (values / scale).astype(np.float32)
         products = np.array([terms[:, part] @ scaled[:, part].T for part in self._parts], float)
         coefficients = self._inverses @ (products.sum(axis=0) - products)
-        fitted = np.hstack([own[1:].T.astype(np.float32) @ terms[1:, part] for part, own in zip(self._parts, coefficients, strict=True)])
+        fitted = np.hstack(
+            [
+                own[1:].T.astype(np.float32) @ terms[1:, part]
+                for part, own in zip(self._parts, coefficients, strict=True)
+            ]
+        )
         exact_mean = np.einsum("tf,fte->e", sums, coefficients) / values.shape[1]
         return values - scale * (fitted + (exact_mean - fitted.mean(axis=1, dtype=float))[:, None])
 
@@ -97,13 +108,23 @@ class Controls:
         """The adjusted mean is linear in the values, with these weights."""
         terms, sums = self._terms
         pulls = (self._inverses @ sums.T[..., None])[..., 0]
-        return (1 - np.concatenate([(pulls.sum(axis=0) - own).astype(np.float32) @ terms[:, part] for part, own in zip(self._parts, pulls, strict=True)]).astype(float)) / terms.shape[1]
+        return (
+            1
+            - np.concatenate(
+                [
+                    (pulls.sum(axis=0) - own).astype(np.float32) @ terms[:, part]
+                    for part, own in zip(self._parts, pulls, strict=True)
+                ]
+            ).astype(float)
+        ) / terms.shape[1]
 
     def _error(self, adjusted: Array) -> Array:
         return _CAUTION * chains.standard_error(adjusted.reshape(-1, *self.shape))
 
     def adjusted_mean(self, values: Array) -> Array:
-        return (flat := values.reshape(len(values), -1)).mean(axis=1) + (flat - flat.mean(axis=1, keepdims=True)) @ self._weights
+        return (flat := values.reshape(len(values), -1)).mean(axis=1) + (
+            flat - flat.mean(axis=1, keepdims=True)
+        ) @ self._weights
 
     def average(self, values: Array) -> tuple[Array, Array]:
         flat = values.reshape(len(values), -1)
@@ -125,7 +146,11 @@ class Controls:
             cut = _crossing(flat, u, below, threshold)[:, None]
             cut[~aligned, 0] = _edge(u[~aligned], below[~aligned])
             under, share = u <= cut, special.ndtr(cut)
-            field = np.sqrt(np.pi / 2) * special.erfcx(np.where(under, -u, u) / np.sqrt(2)) * np.where(under, 1 - share, share)
+            field = (
+                np.sqrt(np.pi / 2)
+                * special.erfcx(np.where(under, -u, u) / np.sqrt(2))
+                * np.where(under, 1 - share, share)
+            )
             term = under - share + field * (u + pull)
             if attempt == 0:
                 indicator, own = np.split(self._adjust(np.concatenate([below - q, term])), 2)
@@ -143,7 +168,9 @@ class Controls:
         sign = (steps >= 0).all(axis=2) * 1.0 - (steps <= 0).all(axis=2)
         scores = np.clip(flat, *np.quantile(flat, [0.02, 0.98], axis=1, keepdims=True))
         aligned = sign.any(axis=0)
-        direction = np.where(aligned[:, None], sign.T @ self.root, (scores - scores.mean(axis=1, keepdims=True)) @ self.z.T)
+        direction = np.where(
+            aligned[:, None], sign.T @ self.root, (scores - scores.mean(axis=1, keepdims=True)) @ self.z.T
+        )
         return direction / np.linalg.norm(direction, axis=1, keepdims=True), aligned
 
 

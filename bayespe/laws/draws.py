@@ -50,7 +50,9 @@ class Draws(Law):
 
     @np.errstate(all="ignore")
     def rough(self, g: Function, breaks: Array | None = None) -> Array:
-        return np.concatenate([self._plain(np.broadcast_to(g(x, rows[:, None, None]), x.shape) * 1.0) for x, rows in self._parts()])
+        return np.concatenate(
+            [self._plain(np.broadcast_to(g(x, rows[:, None, None]), x.shape) * 1.0) for x, rows in self._parts()]
+        )
 
     def _plain(self, values: Array) -> Array:
         return (values if self.weights is None else values * self.weights).mean(axis=(1, 2))
@@ -153,7 +155,11 @@ class Chains(Draws):
         self.controls = controls
 
     def _plain(self, values: Array) -> Array:
-        return super()._plain(values) if self.controls is None or not np.isfinite(values).all() else self.controls.adjusted_mean(values)
+        return (
+            super()._plain(values)
+            if self.controls is None or not np.isfinite(values).all()
+            else self.controls.adjusted_mean(values)
+        )
 
     def _average(self, values: Array) -> tuple[Array, Array]:
         mean, error = values.mean(axis=(1, 2)), chains.standard_error(values)
@@ -170,6 +176,8 @@ class Chains(Draws):
             return plain
         step = min(0.05, q / 2, (1 - q) / 2)
         slope = np.diff(self.spread(np.array([q - step, q + step])))[:, 0] / (2 * step)
-        found = Numbers.join([self.controls.quantile(x, q, plain.value[rows], slope[rows]) for x, rows in self._parts()])
+        found = Numbers.join(
+            [self.controls.quantile(x, q, plain.value[rows], slope[rows]) for x, rows in self._parts()]
+        )
         better = (found.error < plain.error) & (np.abs(found.value - plain.value) < 5 * plain.error)
         return plain.where(better, found)

@@ -44,7 +44,9 @@ class Family(Density):
     @cached_property
     def line(self) -> Line:  # type: ignore[override]
         lower, upper = self.bounds()
-        return Line(curve=self.logpdf, lower=lower, upper=upper, hints=self.spread(np.array([0.16, 0.5, 0.84])), density=0)
+        return Line(
+            curve=self.logpdf, lower=lower, upper=upper, hints=self.spread(np.array([0.16, 0.5, 0.84])), density=0
+        )
 
     def centre(self) -> Array:
         return Law.centre(self)
@@ -139,7 +141,11 @@ class StudentT(Family):
         super().__init__(nu=nu, mu=mu, sigma=sigma)
 
     def _logpdf(self, x: Array, nu: Array, mu: Array, sigma: Array) -> Array:
-        return -(nu + 1) / 2 * np.log1p(((x - mu) / sigma) ** 2 / nu) - special.betaln(nu / 2, 0.5) - np.log(sigma * nu**0.5)
+        return (
+            -(nu + 1) / 2 * np.log1p(((x - mu) / sigma) ** 2 / nu)
+            - special.betaln(nu / 2, 0.5)
+            - np.log(sigma * nu**0.5)
+        )
 
     def _cdf(self, x: Array, nu: Array, mu: Array, sigma: Array) -> Array:
         return special.stdtr(nu, (x - mu) / sigma)

@@ -28,4 +28,6 @@ def _shortest(law: Law, prob: float, side: int) -> Numbers:
             rivals = np.where(widths <= widths[rows, best] + doubt, ends[side], ends[side][rows, best])
             spread = np.ptp(rivals, axis=1) / 2 * (doubt[:, 0] > 1e-6 * widths[rows, best][:, 0])
         low, high = starts[rows, np.maximum(best - 1, 0)], starts[rows, np.minimum(best + 1, 32)]
-    return Numbers.of(ends[side][rows, best][:, 0], doubt[:, 0] + spread + 1e-6 * widths[rows, best][:, 0] * (not law.discrete))
+    return Numbers.of(
+        ends[side][rows, best][:, 0], doubt[:, 0] + spread + 1e-6 * widths[rows, best][:, 0] * (not law.discrete)
+    )

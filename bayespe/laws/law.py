@@ -77,7 +77,9 @@ class Stitched(Law):
         return Numbers.join([ask(places, law) for places, law in self.parts])[self.order]
 
     def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
-        return self._gather(lambda at, law: law.expect(lambda x, e: g(x, at[e]), None if breaks is None else breaks[at]))
+        return self._gather(
+            lambda at, law: law.expect(lambda x, e: g(x, at[e]), None if breaks is None else breaks[at])
+        )
 
     def log_expect(self, log_g: Function) -> Numbers:
         return self._gather(lambda at, law: law.log_expect(lambda x, e: log_g(x, at[e])))

@@ -63,7 +63,10 @@ class Mapped(Law):
         """A stratified sample, for what a function that turns does not give directly."""
         strata = int(np.clip(2**20 // self.size, 256, 2**13))
         q = (np.arange(strata) + np.random.default_rng(0).random((16, strata))) / strata
-        return Replicates(self.f(self.base.draw(q.ravel(), self.source[:, None]), self._rows).reshape(self.size, 16, strata), discrete=self.discrete)
+        return Replicates(
+            self.f(self.base.draw(q.ravel(), self.source[:, None]), self._rows).reshape(self.size, 16, strata),
+            discrete=self.discrete,
+        )
 
     def centre(self) -> Array:
         return np.nan_to_num(self.f(self.base.centre()[self.source], self._rows[:, 0]), posinf=0, neginf=0)
@@ -96,7 +99,9 @@ class Mapped(Law):
         centre, scale = self.base.centre()[self.source], self.base.scale()[self.source]
 
         def curve(x: Array, output: Array) -> Array:
-            room = np.minimum(np.minimum(x - lower[output], upper[output] - x), np.abs(x - centre[output]) + scale[output])
+            room = np.minimum(
+                np.minimum(x - lower[output], upper[output] - x), np.abs(x - centre[output]) + scale[output]
+            )
             low, high = x - 1e-4 * room, x + 1e-4 * room
             slope = np.abs(self.f(high, output) - self.f(low, output)) / (high - low)
             return np.where(slope > 0, self.base.logpdf(x, self.source[output]) - np.log(slope), np.nan)

@@ -21,7 +21,9 @@ class Tabulated(Law):
         """Quantiles at scores, a row of them for all elements or one for each."""
         table, z = np.nan_to_num(self.table[rows, ::step]), np.clip(z, SCORES[0], SCORES[-1])
         index = np.clip(np.searchsorted(SCORES[::step], z) - 1, 0, table.shape[1] - 2) + np.zeros((len(table), 1), int)
-        pieces = scipy.interpolate.PchipInterpolator(SCORES[::step], table, axis=1).c[:, index, np.arange(len(table))[:, None]]
+        pieces = scipy.interpolate.PchipInterpolator(SCORES[::step], table, axis=1).c[
+            :, index, np.arange(len(table))[:, None]
+        ]
         values = np.polyval(pieces, z - SCORES[::step][index])
         return np.rint(values) if self.discrete else values
 
@@ -30,7 +32,11 @@ class Tabulated(Law):
 
     def quantile(self, q: float) -> Numbers:
         z = special.ndtri(np.array([q]))
-        error = np.ptp(self._at(z + [-0.05, 0.05]), axis=1) / 2 if self.discrete else np.abs(self._at(z) - self._at(z, 2))[:, 0]
+        error = (
+            np.ptp(self._at(z + [-0.05, 0.05]), axis=1) / 2
+            if self.discrete
+            else np.abs(self._at(z) - self._at(z, 2))[:, 0]
+        )
         return Numbers.of(self._at(z)[:, 0], error + self.floor).without(np.abs(z) > SCORES[-1], Status.NOT_CONVERGED)
 
     @np.errstate(all="ignore")
@@ -40,7 +46,9 @@ class Tabulated(Law):
         for start in range(0, self.size, 256):
             rows = slice(start, start + 256)
             element, x = np.arange(self.size)[rows, None], self._at(z, 1, rows)
-            terms, coarse, shifted = (g(y, element) * weights for y in (x, self._at(z, 2, rows), x + self.floor[rows, None]))
+            terms, coarse, shifted = (
+                g(y, element) * weights for y in (x, self._at(z, 2, rows), x + self.floor[rows, None])
+            )
             value, rim = terms.sum(axis=1), 1000 * np.abs(terms[:, [0, -1]]).sum(axis=1)
             error = np.abs(coarse.sum(axis=1) - value) + np.abs(shifted.sum(axis=1) - value) + rim
             error += np.ptp([4 * terms[:, k::4].sum(axis=1) for k in range(4)], axis=0) * (3 if self.discrete else 0.25)

@@ -15,7 +15,9 @@ _FORMAT = 1
 
 
 class Checkpoint:
-    def __init__(self, folder: str | os.PathLike[str], identity: dict[str, object], seed: int | None, fresh_seed: int) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], identity: dict[str, object], seed: int | None, fresh_seed: int
+    ) -> None:
         """``identity`` is all that decides the results, but for the seed: with none given, the stored one goes on."""
         self.folder = Path(folder).expanduser()
         manifest = self.folder / "checkpoint.json"
@@ -33,7 +35,9 @@ class Checkpoint:
             raise InputError(f"{manifest} is damaged. Delete the folder to start again.") from None
         for key, value in (identity | ({} if seed is None else {"seed": seed})).items():
             if stored.get(key) != value:
-                raise InputError(f"The checkpoint in {self.folder} is from a run with other {key}. Use another folder, or delete this one.")
+                raise InputError(
+                    f"The checkpoint in {self.folder} is from a run with other {key}. Use another folder, or delete this one."
+                )
 
     def _path(self, number: int) -> Path:
         return self.folder / f"task-{number:07d}.npz"

@@ -44,7 +44,10 @@ class Collection:
         for batch in self.batches:
             digest.update(pd.util.hash_pandas_object(self.labels[batch.positions].astype(str)).to_numpy().tobytes())
             for name, x in sorted(batch.data.items()):
-                digest.update(repr((name, x.shape)).encode() + (str(x.tolist()).encode() if x.dtype == object else np.ascontiguousarray(x).tobytes()))
+                digest.update(
+                    repr((name, x.shape)).encode()
+                    + (str(x.tolist()).encode() if x.dtype == object else np.ascontiguousarray(x).tobytes())
+                )
         return digest.hexdigest()
 
 
@@ -60,9 +63,12 @@ def from_mapping(datasets: Mapping[Any, Mapping[str, Any]]) -> Collection:
         else:
             alike[tuple(sorted((name, x.shape) for name, x in arrays.items()))].append((position, arrays))
     batches = [
-        Batch(np.array([position for position, _ in members]), {name: np.stack([arrays[name] for _, arrays in members], axis=-1) for name, _ in key})
+        Batch(
+            np.array([position for position, _ in members]),
+            {name: np.stack([arrays[name] for _, arrays in members], axis=-1) for name, _ in key},
+        )
         for key, members in sorted(alike.items())
-    ]  # fmt: skip
+    ]
     return Collection(labels, batches, unreadable)
 
 
@@ -76,9 +82,19 @@ def from_frame(frame: pd.DataFrame, by: str, columns: Mapping[str, str], numeric
     counts, unreadable, values = np.bincount(codes), {}, {}
     for name, column in columns.items():
         numbers = pd.to_numeric(frame[column], errors="coerce") if numeric else frame[column]
-        for row in np.flatnonzero((numbers.isna() & frame[column].notna()).to_numpy())[::-1] if numbers.dtype != frame[column].dtype else ():
-            unreadable[int(codes[row])] = f"Row {frame.index[row]} of column '{column}' is {frame[column].iloc[row]!r}, which is not a number."
-        values[name] = (numbers.to_numpy(float, na_value=np.nan) if numeric and not isinstance(numbers.dtype, np.dtype) else numbers.to_numpy())[order]
+        for row in (
+            np.flatnonzero((numbers.isna() & frame[column].notna()).to_numpy())[::-1]
+            if numbers.dtype != frame[column].dtype
+            else ()
+        ):
+            unreadable[int(codes[row])] = (
+                f"Row {frame.index[row]} of column '{column}' is {frame[column].iloc[row]!r}, which is not a number."
+            )
+        values[name] = (
+            numbers.to_numpy(float, na_value=np.nan)
+            if numeric and not isinstance(numbers.dtype, np.dtype)
+            else numbers.to_numpy()
+        )[order]
     starts, readable, batches = np.cumsum(counts) - counts, np.ones(len(counts), bool), []
     readable[list(unreadable)] = False
     for length in np.flatnonzero(np.bincount(counts[readable])):

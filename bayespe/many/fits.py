@@ -34,14 +34,22 @@ class Fits:
     """Estimates along a leading ``dataset`` dimension. A data set that failed has NaN, and its reason in ``reasons``."""
 
     def __init__(self, plan: Plan, labels: pd.Index, results: Mapping[str, Array], reasons: Mapping[int, str]) -> None:
-        self._layouts, self._titles, self._labels, self._results = plan.layouts, plan.titles, labels.rename("dataset"), results
+        self._layouts, self._titles, self._labels, self._results = (
+            plan.layouts,
+            plan.titles,
+            labels.rename("dataset"),
+            results,
+        )
         self.reasons: dict[Any, str] = {labels[position]: reason for position, reason in sorted(reasons.items())}
         self.seed = plan.request.seed
 
     def _dataset(self, title: str, error: bool) -> xr.Dataset:
         if title not in self._titles:
             raise InputError(f"That quantile was not computed. Ask for it with fit_many(..., quantiles=[{title[1:]}]).")
-        rows = np.split(self._results["error" if error else "value"][self._titles.index(title)], np.cumsum([x.size for x in self._layouts.values()])[:-1])
+        rows = np.split(
+            self._results["error" if error else "value"][self._titles.index(title)],
+            np.cumsum([x.size for x in self._layouts.values()])[:-1],
+        )
         return dataset(dict(zip(self._layouts, rows, strict=True)), self._layouts, {"dataset": self._labels})
 
     def map(self, *, error: bool = False) -> xr.Dataset:
@@ -68,12 +76,22 @@ class Fits:
     def summary(self) -> pd.DataFrame:
         """A row for each data set and element, with the route and the reason for any failure."""
         elements = [label for name, layout in self._layouts.items() for label in layout.labels(name)]
-        codes = np.repeat(np.arange(len(self._labels)), len(elements)), np.tile(np.arange(len(elements)), len(self._labels))
+        codes = (
+            np.repeat(np.arange(len(self._labels)), len(elements)),
+            np.tile(np.arange(len(elements)), len(self._labels)),
+        )
         index = pd.MultiIndex([self._labels, elements], codes, names=["dataset", "parameter"], verify_integrity=False)
-        columns = {title: {"all": Numbers(*(self._results[field][row].T.ravel() for field in Numbers.__slots__))} for row, title in enumerate(self._titles)}
+        columns = {
+            title: {"all": Numbers(*(self._results[field][row].T.ravel() for field in Numbers.__slots__))}
+            for row, title in enumerate(self._titles)
+        }
         reasons = np.full(len(self._labels), "", object)
-        reasons[self._labels.get_indexer(pd.Index(list(self.reasons), tupleize_cols=False)) if self.reasons else []] = list(self.reasons.values())
-        table = frame(columns, index).assign(method=pd.Categorical.from_codes(self._results["route"][codes[0]], ROUTES), reason=reasons[codes[0]])
+        reasons[self._labels.get_indexer(pd.Index(list(self.reasons), tupleize_cols=False)) if self.reasons else []] = (
+            list(self.reasons.values())
+        )
+        table = frame(columns, index).assign(
+            method=pd.Categorical.from_codes(self._results["route"][codes[0]], ROUTES), reason=reasons[codes[0]]
+        )
         table.loc[table["method"] == "failed", "status"] = "failed"
         return table
 
@@ -82,17 +100,34 @@ class Fits:
 
     def __repr__(self) -> str:
         counts = np.bincount(self._results["route"], minlength=len(ROUTES))
-        routes = ", ".join(f"{count} {route.replace('_', ' ')}" for route, count in zip(ROUTES, counts, strict=True) if count)
+        routes = ", ".join(
+            f"{count} {route.replace('_', ' ')}" for route, count in zip(ROUTES, counts, strict=True) if count
+        )
         table = self.summary()[[*self._titles, "method"]].to_string(max_rows=30, float_format="{:.6g}".format)
-        return "\n".join([f"{len(self)} data sets: {routes}", table, *(f"{label}: {reason}" for label, reason in islice(self.reasons.items(), 10))])
+        return "\n".join(
+            [
+                f"{len(self)} data sets: {routes}",
+                table,
+                *(f"{label}: {reason}" for label, reason in islice(self.reasons.items(), 10)),
+            ]
+        )
 
 
 def fit_many(
-    model: Any, datasets: Mapping[Any, Mapping[str, Any]] | pd.DataFrame, *, by: str | None = None,
-    columns: Mapping[str, str] | None = None, executor: Any = None, progress: bool = True, seed: int | None = None,
-    draws: int = 1000, chains: int = 4, quantiles: Sequence[float] = (), checkpoint: str | os.PathLike[str] | None = None,
+    model: Any,
+    datasets: Mapping[Any, Mapping[str, Any]] | pd.DataFrame,
+    *,
+    by: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    executor: Any = None,
+    progress: bool = True,
+    seed: int | None = None,
+    draws: int = 1000,
+    chains: int = 4,
+    quantiles: Sequence[float] = (),
+    checkpoint: str | os.PathLike[str] | None = None,
     sample: bool = True,
-) -> Fits:  # fmt: skip
+) -> Fits:
     """Fit a model to each of many data sets: in closed form or by quadrature as array operations, else by NUTS.
 
     Parameters
@@ -121,10 +156,18 @@ def fit_many(
     store = None
     if checkpoint is not None:
         replaced = [] if callable(job.model) else [first.input_name(name) for name in collection.batches[0].data]
-        identity = {"data": collection.fingerprint(), "model": fingerprint(first, replaced), "options": [draws, chains, sample, step, *quantiles]}
+        identity = {
+            "data": collection.fingerprint(),
+            "model": fingerprint(first, replaced),
+            "options": [draws, chains, sample, step, *quantiles],
+        }
         store = Checkpoint(checkpoint, identity, seed, plan.request.seed)  # type: ignore[arg-type]
         plan = replace(plan, request=replace(plan.request, seed=store.seed))
-    chunks, results, reasons = list(collection.chunks(step)), plan.blank(len(collection.labels)), dict(collection.unreadable)
+    chunks, results, reasons = (
+        list(collection.chunks(step)),
+        plan.blank(len(collection.labels)),
+        dict(collection.unreadable),
+    )
     done = len(reasons)
 
     def take(number: int, found: Mapping[str, Array]) -> int:
@@ -160,7 +203,9 @@ def _collect(job: Portable, datasets: Any, by: str | None, columns: Mapping[str,
             observed = [factor.name for factor in job.spec.observed]
             names = list(dict.fromkeys([*job.spec.inputs, *observed]))
         headers = {str(column).strip().casefold(): column for column in datasets.columns if column != by}
-        columns = {name: name if name in datasets else headers[name.casefold()] for name in names if name.casefold() in headers} | dict(columns)
+        columns = {
+            name: name if name in datasets else headers[name.casefold()] for name in names if name.casefold() in headers
+        } | dict(columns)
         if not columns:
             raise InputError(f"No column is named after the model's data ({', '.join(names)}). Map them with columns=.")
         collection = from_frame(datasets, by, columns, numeric=not callable(job.model))
@@ -183,18 +228,39 @@ def _survey(job: Portable, collection: Collection) -> tuple[Spec, dict[str, Layo
         except (BayespeError, ValueError) as error:
             problem = error
     else:
-        if callable(job.model) or not collection.batches or not set(one.data) <= {*job.spec.inputs, *(f.name for f in job.spec.observed)}:
+        if (
+            callable(job.model)
+            or not collection.batches
+            or not set(one.data) <= {*job.spec.inputs, *(f.name for f in job.spec.observed)}
+        ):
             raise ModelError(f"No data set could be fitted. {problem}")
         exact = Exact(spec := job.spec, MANY)
     given = set(spec.data) if callable(job.model) else {spec.input_name(name) for name in one.data}
     # A Deterministic with an element for each row would differ in length between data sets.
     quantities = {
-        name: quantity for name, quantity in of_model(spec).items()
-        if not name.endswith("_unobserved") and (quantity.variable or not quantity.layout.shape or not (spec.node(name).data & given or callable(job.model)))
-    }  # fmt: skip
+        name: quantity
+        for name, quantity in of_model(spec).items()
+        if not name.endswith("_unobserved")
+        and (
+            quantity.variable or not quantity.layout.shape or not (spec.node(name).data & given or callable(job.model))
+        )
+    }
     layouts = {name: quantity.layout for name, quantity in quantities.items()}
-    if callable(job.model) or exact.unsolved or any(derived_law(exact, q, may_sample=False) is None for q in quantities.values()):
+    if (
+        callable(job.model)
+        or exact.unsolved
+        or any(derived_law(exact, q, may_sample=False) is None for q in quantities.values())
+    ):
         return spec, layouts, 1, True
     size = sum(layout.size for layout in layouts.values())
-    by_formula = exact.method == "closed_form" and len(quantities) == len(spec.parameters) and all(hasattr(law, "parameters") for law in exact.laws.values())
-    return spec, layouts, max(1, (200_000 if by_formula else 4096 if all(joint.independent for joint in exact.joints) else 128) // size), False
+    by_formula = (
+        exact.method == "closed_form"
+        and len(quantities) == len(spec.parameters)
+        and all(hasattr(law, "parameters") for law in exact.laws.values())
+    )
+    return (
+        spec,
+        layouts,
+        max(1, (200_000 if by_formula else 4096 if all(joint.independent for joint in exact.joints) else 128) // size),
+        False,
+    )

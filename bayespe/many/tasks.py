@@ -19,7 +19,9 @@ _IN_FLIGHT = 256
 class Portable:
     """A model and whatever goes with it, in a form that plain pickle can send. Each worker reads the model once."""
 
-    def __init__(self, model: Any, data: Mapping[str, Any] | None = None, extras: Any = None, spec: Spec | None = None) -> None:
+    def __init__(
+        self, model: Any, data: Mapping[str, Any] | None = None, extras: Any = None, spec: Spec | None = None
+    ) -> None:
         self.model, self.data, self.extras = model if callable(model) else resolve(model), data, extras
         if spec is not None:
             self.spec = spec
@@ -43,7 +45,9 @@ def _unpacked(packed: bytes) -> Portable:
     return job
 
 
-def run_tasks(function: Callable[..., Any], tasks: Iterable[tuple[Any, ...]], executor: Any) -> Iterator[tuple[int, Any]]:
+def run_tasks(
+    function: Callable[..., Any], tasks: Iterable[tuple[Any, ...]], executor: Any
+) -> Iterator[tuple[int, Any]]:
     """Yields the number and the result of each task as it ends. Dask itself reruns the tasks of a worker that dies."""
     numbered = enumerate(tasks)
     if executor is None:
@@ -52,11 +56,15 @@ def run_tasks(function: Callable[..., Any], tasks: Iterable[tuple[Any, ...]], ex
     if hasattr(executor, "get_executor"):
         executor = executor.get_executor(pure=False)
     if not hasattr(executor, "submit"):
-        raise InputError(f"executor must be a concurrent.futures executor or a Dask Client, not a {type(executor).__name__}.")
+        raise InputError(
+            f"executor must be a concurrent.futures executor or a Dask Client, not a {type(executor).__name__}."
+        )
     running: dict[Future[Any], int] = {}
     try:
         while True:
-            running |= {executor.submit(function, *task): number for number, task in islice(numbered, _IN_FLIGHT - len(running))}
+            running |= {
+                executor.submit(function, *task): number for number, task in islice(numbered, _IN_FLIGHT - len(running))
+            }
             if not running:
                 return
             for future in wait(running, return_when=FIRST_COMPLETED).done:

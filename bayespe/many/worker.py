@@ -69,7 +69,9 @@ def fit_batch(job: Portable, plan: Plan, batch: Batch, labels: Sequence[Any] | N
                 pending += [members[group] for group in _split(job, part) if len(group)]
             continue
         for field in Numbers.__slots__:
-            results[field][..., members] = np.stack([getattr(numbers, field) for numbers in found]).reshape(len(found), -1, len(members))
+            results[field][..., members] = np.stack([getattr(numbers, field) for numbers in found]).reshape(
+                len(found), -1, len(members)
+            )
         results["route"][members] = ROUTES.index(source.method)
         if any(numbers.has(Status.UNRELIABLE).any() for numbers in found):
             reasons[int(members[0])] = Status.UNRELIABLE.reason
@@ -98,7 +100,10 @@ def _estimates(source: Source, plan: Plan) -> list[Numbers]:
             raise ModelError(f"'{name}' has another shape for this data set than for the first.")
     chosen = {name: source.quantities[name] for name in plan.layouts}
     columns = list(source.point_estimates(chosen).values())
-    columns += [{name: source.location(quantity, lambda law, q=q: law.quantile(q)) for name, quantity in chosen.items()} for q in plan.quantiles]  # type: ignore[misc]
+    columns += [
+        {name: source.location(quantity, lambda law, q=q: law.quantile(q)) for name, quantity in chosen.items()}
+        for q in plan.quantiles
+    ]  # type: ignore[misc]
     return [Numbers.join(list(found.values())) for found in columns]
 
 

@@ -99,7 +99,9 @@ def _summands(spec: Spec, node: Node) -> list[Node]:
     if node.kind == "Sum":
         return _summands(spec, node.args[0])
     if node.ndim == 0 and node.kind in ("add", "sub", "neg"):
-        signs = [1 if node.kind == "add" or (node.kind == "sub" and place == 0) else -1 for place in range(len(node.args))]
+        signs = [
+            1 if node.kind == "add" or (node.kind == "sub" and place == 0) else -1 for place in range(len(node.args))
+        ]
         parts = [(sign, part) for sign, arg in zip(signs, node.args, strict=True) for part in _summands(spec, arg)]
         return [part if sign > 0 else apply(lambda x: -x, part) for sign, part in parts]
     if node.ndim == 0 and len(node.args) == 2 and len(free) == 1:

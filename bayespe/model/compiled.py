@@ -87,12 +87,18 @@ class _Graph(ModuleType):
 
         inputs, (logps, jacobians) = self.structure.build()
         share = pytensor.scalar.float64()
-        value = pt.add(0.0, *(x.sum() for x in logps), *(pt.as_tensor(share) * x.sum() for x in jacobians)).astype("float64")
+        value = pt.add(0.0, *(x.sum() for x in logps), *(pt.as_tensor(share) * x.sum() for x in jacobians)).astype(
+            "float64"
+        )
         try:
             slopes = pytensor.grad(value, inputs[: self.structure.free], disconnected_inputs="ignore")
         except (NullTypeGradError, NotImplementedError) as error:
-            raise ModelError(f"NUTS needs the gradient of the log density, which PyTensor cannot derive: {error}") from None
-        mode = pytensor.compile.get_mode("NUMBA").including("local_remove_all_assert")  # The evaluator has checked the shapes.
+            raise ModelError(
+                f"NUTS needs the gradient of the log density, which PyTensor cannot derive: {error}"
+            ) from None
+        mode = pytensor.compile.get_mode("NUMBA").including(
+            "local_remove_all_assert"
+        )  # The evaluator has checked the shapes.
         function = pytensor.function([*inputs, share], [value, *slopes], mode=mode, on_unused_input="ignore")
         return numba_njit(function.vm.jit_fn.py_func)  # Without the wrappers for calls from Python.
 
@@ -105,10 +111,14 @@ def _source(structure: Structure) -> str:
         ndim, scalar = len(single), all(single) and number >= structure.free
         shape = "".join(f"table[{place + 1 + axis}], " for axis in range(ndim))
         base = "base + " if number < structure.free else ""
-        arguments.append(f"carray(pointer({base}table[{place}]), ({'1,' if scalar else shape}), np.{dtype.replace('bool', 'bool_')}){'[0]' * scalar}")
+        arguments.append(
+            f"carray(pointer({base}table[{place}]), ({'1,' if scalar else shape}), np.{dtype.replace('bool', 'bool_')}){'[0]' * scalar}"
+        )
         place += 1 + ndim
     # Numba's .flat skips the element of some arrays that have no axes.
-    slopes = [f"results[{1 + i}].flat" if inputs[i][1] else f"(results[{1 + i}].item(),)" for i in range(structure.free)]
+    slopes = [
+        f"results[{1 + i}].flat" if inputs[i][1] else f"(results[{1 + i}].item(),)" for i in range(structure.free)
+    ]
     gather = "\n".join(map(_GATHER.format, slopes))
     tuples = " + ".join(f"({', '.join(part)},)" for part in batched(arguments, 20))  # Numba fails on longer ones.
     return _SOURCE.format(size=place, arguments=tuples, gather=gather)
@@ -124,13 +134,25 @@ def _compile(structure: Structure) -> tuple[Any, Any]:
     if description is not None:
         with suppress(OSError):  # Without a writable cache, it is compiled afresh.
             path = cache.source_file(description, source)
-    names = {"__name__": __name__, "np": np, "carray": numba.carray, "pointer": address_as_void_pointer, "graph": _Graph(structure)}
+    names = {
+        "__name__": __name__,
+        "np": np,
+        "carray": numba.carray,
+        "pointer": address_as_void_pointer,
+        "graph": _Graph(structure),
+    }
     exec(compile(source, str(path or "<density>"), "exec"), names)
     doubles, size, void = numba.types.CPointer(numba.float64), numba.uint64, numba.types.voidptr
-    signatures = {"density": numba.int64(size, doubles, doubles, doubles, void), "expand": numba.int64(size, size, doubles, doubles, void)}
+    signatures = {
+        "density": numba.int64(size, doubles, doubles, doubles, void),
+        "expand": numba.int64(size, size, doubles, doubles, void),
+    }
 
     def compiled(cached: bool) -> Any:
-        return tuple(numba.cfunc(signature, cache=cached, error_model="numpy")(names[name]) for name, signature in signatures.items())
+        return tuple(
+            numba.cfunc(signature, cache=cached, error_model="numpy")(names[name])
+            for name, signature in signatures.items()
+        )
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -152,7 +174,9 @@ class Compiled:
         #: Roughly the array elements that one evaluation touches.
         self.cost = self.dim + sum(value.size for value in self._values)
         self._call = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_uint64, *[ctypes.c_void_p] * 4)(self.density.address)
-        self._plain = {jacobian: self.table(np.zeros(self.dim), np.ones(self.dim), jacobian) for jacobian in (True, False)}
+        self._plain = {
+            jacobian: self.table(np.zeros(self.dim), np.ones(self.dim), jacobian) for jacobian in (True, False)
+        }
 
     def table(self, centre: Array, frame: Array, jacobian: bool = True) -> tuple[Array, list[Array]]:
         """The table for a diagonal or lower triangular frame, and the arrays that must live as long as it is used."""

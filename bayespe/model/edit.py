@@ -25,7 +25,12 @@ def powered(spec: Spec, power: float) -> Spec:
     """The model with its top-level priors raised to a power."""
 
     def raised(factor: Factor) -> Factor:
-        return replace(factor, logp=apply(lambda x, a: a * x, factor.logp, power), distribution=Distribution("Powered"), variable=None)
+        return replace(
+            factor,
+            logp=apply(lambda x, a: a * x, factor.logp, power),
+            distribution=Distribution("Powered"),
+            variable=None,
+        )
 
     return spec.only(raised(factor) if is_top_level(factor) and factor.logp.free else factor for factor in spec.factors)
 
@@ -38,11 +43,15 @@ def with_prior(spec: Spec, name: str, prior: Any) -> Spec:
         if hasattr(prior, "to_pymc"):
             prior.to_pymc(name, shape=spec.shape(name))
         elif hasattr(prior, "owner"):
-            model.register_rv(change_dist_size(prior, spec.shape(name)[: len(spec.shape(name)) - prior.owner.op.ndim_supp]), name)
+            model.register_rv(
+                change_dist_size(prior, spec.shape(name)[: len(spec.shape(name)) - prior.owner.op.ndim_supp]), name
+            )
         elif callable(prior):
             prior(name)
     if [rv.name for rv in model.free_RVs] != [name]:
-        raise InputError(f"The new prior of '{name}' must be a distribution such as pm.Gamma.dist(2, 1), or a function that declares one.")
+        raise InputError(
+            f"The new prior of '{name}' must be a distribution such as pm.Gamma.dist(2, 1), or a function that declares one."
+        )
     new = read(model)
     if new.shape(name) != spec.shape(name) or new.node(name).dtype != spec.node(name).dtype:
         raise InputError(f"The new prior of '{name}' has another shape or type than the old one.")
@@ -67,9 +76,17 @@ def held_fixed(spec: Spec, names: Collection[str]) -> Spec:
     moved = {spec.node(name): leaf("Data", name, spec.node(name).dtype, spec.node(name).ndim) for name in names}
     return replace(
         spec,
-        parameters={name: _rewired(parameter, moved) for name, parameter in spec.parameters.items() if name not in names},
-        factors=tuple(replace(rewired(f, moved), variable=f.variable) for f in spec.factors if not (f.role == "prior" and f.name in names)),
-        deterministics=dict(zip(spec.deterministics, substitute(list(spec.deterministics.values()), moved), strict=True)),
+        parameters={
+            name: _rewired(parameter, moved) for name, parameter in spec.parameters.items() if name not in names
+        },
+        factors=tuple(
+            replace(rewired(f, moved), variable=f.variable)
+            for f in spec.factors
+            if not (f.role == "prior" and f.name in names)
+        ),
+        deterministics=dict(
+            zip(spec.deterministics, substitute(list(spec.deterministics.values()), moved), strict=True)
+        ),
         inputs={**spec.inputs, **{node.payload: node for node in moved.values()}},
         data={**spec.data, **{name: spec.evaluate.point[name] for name in names}},
         sources=dict(zip(spec.sources, substitute(list(spec.sources.values()), moved), strict=True)),
@@ -83,14 +100,20 @@ def one_observation(spec: Spec, factor: Factor) -> Spec:
     first = constant(spec.evaluate(factor.value).ravel()[:1].reshape((1,) * node.ndim))
     unmasked = factor if factor.present is None else replace(factor, logp=factor.logp.args[1], present=None)
     own = replace(rewired(unmasked, {factor.value: node}), role="prior")
-    own = replace(own, logp=apply(lambda x: x[(slice(0, 1),) * x.ndim], own.logp)) if any(n > 1 for arg in own.distribution.args.values() for n in spec.evaluate.shape(arg)[: node.ndim]) else own
+    own = (
+        replace(own, logp=apply(lambda x: x[(slice(0, 1),) * x.ndim], own.logp))
+        if any(n > 1 for arg in own.distribution.args.values() for n in spec.evaluate.shape(arg)[: node.ndim])
+        else own
+    )
     parameters = {**spec.parameters, factor.name: Parameter(name=factor.name, node=node, start=first, centres=(first,))}
     return replace(spec, parameters=parameters, factors=(own,))
 
 
 def fingerprint(spec: Spec, ignoring: Collection[str] = ()) -> str:
     """A hash of the density, the Deterministics and the data, less the data named in ``ignoring``."""
-    digest = hashlib.sha256(repr([(name, p.constraint) for name, p in spec.parameters.items()] + list(spec.deterministics)).encode())
+    digest = hashlib.sha256(
+        repr([(name, p.constraint) for name, p in spec.parameters.items()] + list(spec.deterministics)).encode()
+    )
     bounds = [bound for parameter in spec.parameters.values() for bound in (*parameter.lower, *parameter.upper)]
     nodes = walk([*(factor.logp for factor in spec.factors), *spec.deterministics.values(), *bounds])
     number = {node: index for index, node in enumerate(nodes)}

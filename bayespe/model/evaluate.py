@@ -68,16 +68,21 @@ class Program:
         self._initial = [evaluator(node) if not node.free or node.kind == "Free" else None for node in nodes]
         self._inputs = [(slot[node], node.payload) for node in nodes if node.kind == "Free"]
         self._per_data_set = [
-            index for index, node in enumerate(nodes)
+            index
+            for index, node in enumerate(nodes)
             if node.dtype and self._initial[index] is not None and self._initial[index].shape[-1] > 1
-        ]  # fmt: skip
+        ]
         steps = [node for node in nodes if node.free and node.args]
         last_use = {arg: node for node in steps for arg in node.args if arg not in outputs}
         self._steps = [
-            (slot[node], kernel(node), [slot[arg] for arg in node.args],
-             [slot[arg] for arg in node.args if last_use.get(arg) is node])
+            (
+                slot[node],
+                kernel(node),
+                [slot[arg] for arg in node.args],
+                [slot[arg] for arg in node.args if last_use.get(arg) is node],
+            )
             for node in steps
-        ]  # fmt: skip
+        ]
         sizes = [int(np.prod(evaluator.shape(node))) for node in nodes if node.free] or [1]
         #: Array elements computed for one point.
         self.cost = sum(sizes)
@@ -100,14 +105,19 @@ class Program:
         return [slots[index] for index in self._outputs]
 
     def map(
-        self, values: Values, data_sets: Array | None = None, combine: Callable[[list[Array]], list[Array]] | None = None
+        self,
+        values: Values,
+        data_sets: Array | None = None,
+        combine: Callable[[list[Array]], list[Array]] | None = None,
     ) -> list[Array]:
         """The outputs for any number of points. ``combine`` may shrink them, batch by batch."""
         count = len(data_sets) if data_sets is not None else max((x.shape[-1] for x in values.values()), default=1)
         results: list[Array] = []
         for start in range(0, count, self.chunk):
             part = slice(start, start + self.chunk)
-            outputs = self({name: x[..., part] for name, x in values.items()}, None if data_sets is None else data_sets[part])
+            outputs = self(
+                {name: x[..., part] for name, x in values.items()}, None if data_sets is None else data_sets[part]
+            )
             if combine is not None:
                 with np.errstate(all="ignore"):
                     outputs = combine(outputs)

@@ -72,7 +72,9 @@ def _roots(link: Link, size: int, batch: int, most: int) -> Array:
     """The values at which the link is zero, thinned evenly to ``most`` for each element."""
     term = link.terms[0]
     with np.errstate(all="ignore"):
-        rows, roots = map(np.ravel, np.broadcast_arrays(term.index * batch + np.arange(batch), -link.offset / term.coef))
+        rows, roots = map(
+            np.ravel, np.broadcast_arrays(term.index * batch + np.arange(batch), -link.offset / term.coef)
+        )
     rows, roots = rows[np.isfinite(roots)], roots[np.isfinite(roots)]
     order = np.lexsort((roots, rows))
     counts = np.bincount(rows, minlength=size * batch)[:, None]
@@ -89,18 +91,30 @@ def _merged(tables: list[Array], rows: int) -> Array:
 def switches(factors: Sequence[Factor]) -> list[Node]:
     """The nodes whose change marks a possible jump in the density: where whole numbers enter real arithmetic."""
     nodes = varying(factor.logp for factor in factors)
-    entering = [arg for node in nodes if node.dtype == "float64" and node.elementwise for arg in node.args if arg.free and arg.dtype != "float64"]
+    entering = [
+        arg
+        for node in nodes
+        if node.dtype == "float64" and node.elementwise
+        for arg in node.args
+        if arg.free and arg.dtype != "float64"
+    ]
     return list(dict.fromkeys([*entering, *(node for node in nodes if node.kind in _JUMPS)]))
 
 
 def _is_guard(node: Node) -> bool:
     """Whether the node is PyMC's test for zero to a power, which holds at single points only."""
-    return node.kind == "and" and any(uncovered(arg).kind == "eq" and is_number(uncovered(arg).args[1], -np.inf) for arg in node.args)
+    return node.kind == "and" and any(
+        uncovered(arg).kind == "eq" and is_number(uncovered(arg).args[1], -np.inf) for arg in node.args
+    )
 
 
 def _shaping(factors: Sequence[Factor]) -> list[Node]:
     """The nodes that shape the density."""
-    return [node for node in walk((factor.logp for factor in factors), lambda node: node.free and not _is_guard(node)) if node.free]
+    return [
+        node
+        for node in walk((factor.logp for factor in factors), lambda node: node.free and not _is_guard(node))
+        if node.free
+    ]
 
 
 def has_corners(spec: Spec, factors: Sequence[Factor], positive: Collection[str]) -> bool:

@@ -118,14 +118,21 @@ class Linker:
         """A node such as f(a[group], b) as f(a, b) and the index, so that its atom does not grow with the rows."""
         if node.ndim != 1 or not node.free:
             return None
-        if node.kind == "AdvancedSubtensor" and node.args[0].ndim == 1 and node.args[1].dtype == "int64" and not node.args[1].free:
+        if (
+            node.kind == "AdvancedSubtensor"
+            and node.args[0].ndim == 1
+            and node.args[1].dtype == "int64"
+            and not node.args[1].free
+        ):
             return node.args[0], self.evaluate(node.args[1])
         rows = [arg for arg in node.args if node.elementwise and self.evaluate.shape(arg) != (1,)]
         parts = [self._before_indexing(arg) for arg in rows]
         if not parts or None in parts:
             return None
         (first, index), *others = found = [part for part in parts if part]
-        if index.shape[-1] > 1 or any(not np.array_equal(index, i) or self.evaluate.shape(x) != self.evaluate.shape(first) for x, i in others):
+        if index.shape[-1] > 1 or any(
+            not np.array_equal(index, i) or self.evaluate.shape(x) != self.evaluate.shape(first) for x, i in others
+        ):
             return None
         return substitute([node], {arg: x for arg, (x, _) in zip(rows, found, strict=True)})[0], index
 

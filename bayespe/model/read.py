@@ -170,9 +170,13 @@ class _Reader:
         else:
             start = apply(lambda value, like: pt.broadcast_arrays(value, like)[0], initial, centre)
         return Parameter(
-            name=rv.name, node=node, start=start, centres=(centre, *map(self._centre, components)),
-            restricted=_is_restricted(self.model.rvs_to_transforms.get(rv), tensor), **self._support(rv, tensor),
-        )  # fmt: skip
+            name=rv.name,
+            node=node,
+            start=start,
+            centres=(centre, *map(self._centre, components)),
+            restricted=_is_restricted(self.model.rvs_to_transforms.get(rv), tensor),
+            **self._support(rv, tensor),
+        )
 
     def _centre(self, rv: Any) -> Node:
         """PyMC's support point, or zeros if there is none. It may use the variable itself, for its shape."""

@@ -33,7 +33,9 @@ def simulate(spec: Spec, factor: Factor, points: Values, rng: np.random.Generato
         raise Unavailable(f"Nothing can be drawn from '{factor.name}': {error}") from None
 
 
-def _run(spec: Spec, variables: list[Any], factor: Factor, points: Values, rng: np.random.Generator, count: int) -> list[Array]:
+def _run(
+    spec: Spec, variables: list[Any], factor: Factor, points: Values, rng: np.random.Generator, count: int
+) -> list[Array]:
     copy = Importer({variable: node for variable, node in spec.sources.items() if variable is not factor.variable})
     roots = [copy(variable) for variable in variables]
     values: dict[Node, Any] = {}

@@ -175,7 +175,9 @@ def rewired(factor: Factor, replacements: Mapping[Node, Node]) -> Factor:
     def renew(old: Distribution) -> Distribution:
         return Distribution(old.family, {n: new(arg) for n, arg in old.args.items()}, tuple(map(renew, old.parts)))
 
-    return replace(factor, logp=new(factor.logp), value=new(factor.value), distribution=renew(factor.distribution), variable=None)
+    return replace(
+        factor, logp=new(factor.logp), value=new(factor.value), distribution=renew(factor.distribution), variable=None
+    )
 
 
 def _source(factor: Factor) -> str | None:

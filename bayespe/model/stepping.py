@@ -30,7 +30,9 @@ def quiet_pymc() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def sample_by_steps(space: Unconstrained, starts: Array, *, draws: int, seed: int, progress: bool) -> tuple[Array, dict[str, Array]]:
+def sample_by_steps(
+    space: Unconstrained, starts: Array, *, draws: int, seed: int, progress: bool
+) -> tuple[Array, dict[str, Array]]:
     """Draws of shape (chain, draw, coordinate), with a chain from each row of ``starts``, and NUTS's statistics."""
     structure, values = separate(list(space.leaves.values()), [space.logps + space.jacobians], space.evaluate)
     with pm.Model(model=None), quiet_pymc():
@@ -38,17 +40,33 @@ def sample_by_steps(space: Unconstrained, starts: Array, *, draws: int, seed: in
         terms = structure.build([variable + shift for variable, shift in stand_ins.values()] + values)[1][0]
         pm.Potential("density", pt.add(0.0, *(term.sum() for term in terms)))
         initial = [
-            {v.name: (start[space.places[name]].reshape(space.shapes[name]) - shift).astype(v.dtype) for name, (v, shift) in stand_ins.items()}
+            {
+                v.name: (start[space.places[name]].reshape(space.shapes[name]) - shift).astype(v.dtype)
+                for name, (v, shift) in stand_ins.items()
+            }
             for start in starts
-        ]  # fmt: skip
+        ]
         tree = pm.sample(
-            draws, chains=len(starts), cores=1, initvals=initial, random_seed=seed, progressbar=progress,
-            compute_convergence_checks=False, nuts_sampler="pymc",
-        )  # fmt: skip
+            draws,
+            chains=len(starts),
+            cores=1,
+            initvals=initial,
+            random_seed=seed,
+            progressbar=progress,
+            compute_convergence_checks=False,
+            nuts_sampler="pymc",
+        )
     if tree.posterior.sizes["chain"] < len(starts) or tree.posterior.sizes["draw"] < draws:
         raise KeyboardInterrupt  # PyMC swallows it, and returns what it has.
-    u = np.concatenate([(tree.posterior[v.name].values + shift).reshape(len(starts), draws, -1) for v, shift in stand_ins.values()], axis=2)
-    return u * 1.0, {name: tree.sample_stats[name].values for name in ("diverging", "reached_max_treedepth") if name in tree.sample_stats}
+    u = np.concatenate(
+        [(tree.posterior[v.name].values + shift).reshape(len(starts), draws, -1) for v, shift in stand_ins.values()],
+        axis=2,
+    )
+    return u * 1.0, {
+        name: tree.sample_stats[name].values
+        for name in ("diverging", "reached_max_treedepth")
+        if name in tree.sample_stats
+    }
 
 
 def _stand_in(space: Unconstrained, name: str, label: str) -> tuple[Any, Any]:
@@ -59,6 +77,9 @@ def _stand_in(space: Unconstrained, name: str, label: str) -> tuple[Any, Any]:
     lower, upper = np.clip([space.support.lower[name].min(), space.support.upper[name].max()], -1e15, 1e15).astype(int)
     if upper - lower == 1:
         return pm.Bernoulli(label, 0.5, shape=shape), lower
-    if upper - lower < _MOST_CATEGORIES and space.spec.prior(name).distribution.family in ("Categorical", "DiscreteUniform"):
+    if upper - lower < _MOST_CATEGORIES and space.spec.prior(name).distribution.family in (
+        "Categorical",
+        "DiscreteUniform",
+    ):
         return pm.Categorical(label, np.full(upper - lower + 1, 1 / (upper - lower + 1)), shape=shape), lower
     return pm.DiscreteUniform(label, lower, upper, shape=shape), 0

@@ -45,7 +45,11 @@ class Structure:
             args = [built[arg] for arg in step.args]
             if step.kind == "Input":
                 scalar = all(step.single) and len(inputs) >= self.free
-                fresh = ps.ScalarType(step.dtype)() if scalar else pt.tensor(dtype=step.dtype, shape=[1 if x else None for x in step.single])
+                fresh = (
+                    ps.ScalarType(step.dtype)()
+                    if scalar
+                    else pt.tensor(dtype=step.dtype, shape=[1 if x else None for x in step.single])
+                )
                 inputs.append(fresh if given is None else given[len(inputs)])
                 variable = pt.atleast_Nd(pt.as_tensor(inputs[-1]), n=len(step.single))
             elif step.kind == "Literal":
@@ -56,19 +60,34 @@ class Structure:
                 holds = [x if fitting else x.all() for x, fitting in zip(args[1:], step.payload, strict=True)]
                 variable = pt.switch(reduce(pt.and_, holds), args[0], -np.inf)
             else:
-                variable = args[0].astype(step.dtype) if step.kind == "cast" else step.op(*args, return_list=True)[step.payload]
+                variable = (
+                    args[0].astype(step.dtype)
+                    if step.kind == "cast"
+                    else step.op(*args, return_list=True)[step.payload]
+                )
             if step.dtype:
                 variable = pt.as_tensor(variable).astype(step.dtype)
                 # An axis must be known to have length one if it is to broadcast. SpecifyShape takes a second to compile.
-                if unknown := [axis for axis, single in enumerate(step.single) if single and variable.type.shape[axis] != 1]:
-                    variable = pt.expand_dims(variable[tuple(0 if axis in unknown else slice(None) for axis in range(variable.ndim))], unknown)
+                if unknown := [
+                    axis for axis, single in enumerate(step.single) if single and variable.type.shape[axis] != 1
+                ]:
+                    variable = pt.expand_dims(
+                        variable[tuple(0 if axis in unknown else slice(None) for axis in range(variable.ndim))], unknown
+                    )
             built.append(variable)
         return inputs, [[built[index] for index in group] for group in self.outputs]
 
     def text(self) -> str | None:
         """A description that holds in any process, or None if an operation carries state of its own."""
         try:
-            return repr([(_describe(getattr(step, field)) if field == "op" else getattr(step, field)) for step in self.steps for field in Step.__slots__] + [self.free, self.outputs])
+            return repr(
+                [
+                    (_describe(getattr(step, field)) if field == "op" else getattr(step, field))
+                    for step in self.steps
+                    for field in Step.__slots__
+                ]
+                + [self.free, self.outputs]
+            )
         except LookupError:
             return None
 
@@ -89,7 +108,9 @@ def _describe(value: Any) -> Any:
     raise LookupError(kind)
 
 
-def separate(free: Sequence[Node], outputs: Sequence[Sequence[Node]], evaluate: Evaluator) -> tuple[Structure, list[Array]]:
+def separate(
+    free: Sequence[Node], outputs: Sequence[Sequence[Node]], evaluate: Evaluator
+) -> tuple[Structure, list[Array]]:
     """The structure of the outputs, and the values of its inputs after the free variables."""
     splitter = _Splitter(evaluate)
     for node in free:
@@ -169,7 +190,17 @@ class _Splitter:
 def _positive(node: Node, evaluate: Evaluator) -> bool:
     if not node.free:
         return not node.data and bool((evaluate(node) > 0).all())
-    if node.kind in ("DimShuffle", "Subtensor", "AdvancedSubtensor", "Alloc", "pow", "reciprocal", "sqrt", "abs", "sign"):
+    if node.kind in (
+        "DimShuffle",
+        "Subtensor",
+        "AdvancedSubtensor",
+        "Alloc",
+        "pow",
+        "reciprocal",
+        "sqrt",
+        "abs",
+        "sign",
+    ):
         return _positive(node.args[0], evaluate)
     if node.kind in ("add", "mul", "truediv"):
         return all(_positive(arg, evaluate) for arg in node.args)

@@ -118,7 +118,11 @@ class _Reader:
     def read(self, factor: Factor) -> None:
         self.factor = factor
         self._finite(factor.logp, _EVERYWHERE)
-        if factor.role == "prior" and factor.logp.free == {factor.name} and not factor.distribution.args.keys() - _WRAPS:
+        if (
+            factor.role == "prior"
+            and factor.logp.free == {factor.name}
+            and not factor.distribution.args.keys() - _WRAPS
+        ):
             self._hull(factor)
         for name in factor.logp.free:
             if (empty := self.lower[name] > self.upper[name]).any():
@@ -133,14 +137,18 @@ class _Reader:
         """Bound a prior that is zero beyond its outermost steps, as a mixture of bounded components is."""
         name, spec = factor.name, self.spec
         lower, upper = self.lower[name].reshape(-1), self.upper[name].reshape(-1)
-        if np.isfinite(upper - lower).all() or spec.parameters[name].discrete or factor.logp.ndim != len(spec.shape(name)):
+        if (
+            np.isfinite(upper - lower).all()
+            or spec.parameters[name].discrete
+            or factor.logp.ndim != len(spec.shape(name))
+        ):
             return
         steps = find_landmarks(spec, [name], [factor]).kinks[name]
         if not steps.size or np.isnan(steps).all(axis=1).any():
             return
         steps = np.where(np.isnan(steps), steps[:, :1], steps)
         offsets = np.geomspace(1e-12, 1e12, 25)
-        probes = (steps[..., None] + np.abs(steps[..., None] + (steps[..., None] == 0)) * [*offsets, *-offsets])
+        probes = steps[..., None] + np.abs(steps[..., None] + (steps[..., None] == 0)) * [*offsets, *-offsets]
         probes = probes.reshape(len(steps), -1)
         valid = spec.run([factor.logp], {name: probes})[0] > -np.inf
         for bound, side in ((lower, 1), (upper, -1)):
@@ -264,7 +272,9 @@ class _Reader:
                     bound = side * (np.floor(side * bound) + 1 if strict else np.ceil(side * bound))
                 if term.index.size == 1:
                     row = term.index.item()
-                    bounds[row] = tighter(bounds[row], tighter.reduce(bound.reshape(-1, bound.shape[-1]), initial=np.nan))
+                    bounds[row] = tighter(
+                        bounds[row], tighter.reduce(bound.reshape(-1, bound.shape[-1]), initial=np.nan)
+                    )
                 else:
                     index, bound, columns = np.broadcast_arrays(term.index, bound, np.arange(bounds.shape[1]))
                     tighter.at(bounds, (index, columns), bound)

@@ -18,10 +18,13 @@ def hierarchical(spec: Spec, support: Support) -> list[str]:
     """Normal vectors whose spread is unknown and reaches the data only through them. They may form a funnel."""
     in_data = frozenset().union(*(factor.logp.free for factor in spec.observed))
     return [
-        name for name, parameter in spec.parameters.items()
-        if (prior := spec.prior(name).distribution).family == "Normal" and prior.args["sigma"].free - in_data
-        and not parameter.constraint and np.isinf([support.lower[name], support.upper[name]]).all()
-    ]  # fmt: skip
+        name
+        for name, parameter in spec.parameters.items()
+        if (prior := spec.prior(name).distribution).family == "Normal"
+        and prior.args["sigma"].free - in_data
+        and not parameter.constraint
+        and np.isinf([support.lower[name], support.upper[name]]).all()
+    ]
 
 
 class Unconstrained:
@@ -45,22 +48,32 @@ class Unconstrained:
                 self.leaves[name], x, jacobian = bijection.unconstrained, bijection.backward, bijection.log_jacobian
             elif name in standardised:
                 mu, sigma = spec.prior(name).distribution.args.values()
-                x, jacobian = apply(lambda u, m, s: m + s * u, u, mu, sigma), apply(lambda u, s: pt.log(s) + 0 * u, u, sigma)
+                x, jacobian = (
+                    apply(lambda u, m, s: m + s * u, u, mu, sigma),
+                    apply(lambda u, s: pt.log(s) + 0 * u, u, sigma),
+                )
                 logps[spec.prior(name)] = apply(lambda u, s: -(u**2) / 2 - pt.log(s * np.sqrt(2 * np.pi)), u, sigma)
             else:
-                x, jacobian = _boxed(u, *(bound[name].reshape(spec.shape(name)) for bound in (support.lower, support.upper)))
+                x, jacobian = _boxed(
+                    u, *(bound[name].reshape(spec.shape(name)) for bound in (support.lower, support.upper))
+                )
             declared[parameter.node] = substitute([x], declared)[0]
             jacobians += [jacobian] if jacobian else []
-        self._declared = {name: declared.get(parameter.node, parameter.node) for name, parameter in spec.parameters.items()}
+        self._declared = {
+            name: declared.get(parameter.node, parameter.node) for name, parameter in spec.parameters.items()
+        }
         nodes = substitute([*logps.values(), *jacobians], declared)
         self.logps, self.jacobians = nodes[: len(logps)], nodes[len(logps) :]
-        self.shapes = {name: spec.evaluate.shape(p.bijection.forward if p.bijection else p.node) for name, p in spec.parameters.items()}
+        self.shapes = {
+            name: spec.evaluate.shape(p.bijection.forward if p.bijection else p.node)
+            for name, p in spec.parameters.items()
+        }
         ends = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in self.shapes.values())])
         self.places = {name: slice(int(a), int(b)) for name, a, b in zip(self.shapes, ends, ends[1:], strict=False)}
         self.dim = int(ends[-1])
-        self.evaluate = spec.evaluate.extended({
-            u.payload: np.zeros((*self.shapes[name], 1)) for name, u in self.leaves.items() if u.dtype == "float64"
-        })  # fmt: skip
+        self.evaluate = spec.evaluate.extended(
+            {u.payload: np.zeros((*self.shapes[name], 1)) for name, u in self.leaves.items() if u.dtype == "float64"}
+        )
 
     @cached_property
     def _backward(self) -> Program:
@@ -68,7 +81,10 @@ class Unconstrained:
 
     def constrain(self, u: Array) -> dict[str, Array]:
         """The declared variables at each row of ``u``, with a row for each element."""
-        values = {x.payload: u[:, self.places[name]].T.reshape(*self.shapes[name], -1).astype(x.dtype) for name, x in self.leaves.items()}
+        values = {
+            x.payload: u[:, self.places[name]].T.reshape(*self.shapes[name], -1).astype(x.dtype)
+            for name, x in self.leaves.items()
+        }
         return {name: x.reshape(-1, len(u)) for name, x in zip(self._declared, self._backward.map(values), strict=True)}
 
     @np.errstate(all="ignore")
@@ -78,11 +94,15 @@ class Unconstrained:
             if parameter.bijection is not None:
                 parts.append(self.spec.run([parameter.bijection.forward], points)[0])
             elif name in self.standardised:
-                z = apply(lambda x, m, s: (x - m) / s, parameter.node, *self.spec.prior(name).distribution.args.values())
+                z = apply(
+                    lambda x, m, s: (x - m) / s, parameter.node, *self.spec.prior(name).distribution.args.values()
+                )
                 parts.append(self.spec.run([z], points)[0])
             else:
                 x = points[name]
-                parts.append(x if parameter.discrete else to_real(x, self.support.lower[name], self.support.upper[name]))
+                parts.append(
+                    x if parameter.discrete else to_real(x, self.support.lower[name], self.support.upper[name])
+                )
         return np.concatenate(parts).T
 
     def is_boxed(self, name: str) -> bool:
@@ -103,9 +123,18 @@ def _boxed(u: Node, lower: Array, upper: Array) -> tuple[Node, Node | None]:
     both = below & above
     width, base = np.where(both, upper - lower, 1.0), np.where(below, lower, np.where(above, upper, 0.0))
     if both.all():
-        return apply(lambda u, a, w: a + w * pt.sigmoid(u), u, base, width), apply(lambda u, c: _log_logistic(u) + c, u, np.log(width))
+        return apply(lambda u, a, w: a + w * pt.sigmoid(u), u, base, width), apply(
+            lambda u, c: _log_logistic(u) + c, u, np.log(width)
+        )
     side = below * 1.0 - above
-    x = apply(lambda u, a, w, s, both: a + pt.switch(both, w * pt.sigmoid(u), s * pt.exp(s * u) + (1 - s**2) * u), u, base, width, side, both)
+    x = apply(
+        lambda u, a, w, s, both: a + pt.switch(both, w * pt.sigmoid(u), s * pt.exp(s * u) + (1 - s**2) * u),
+        u,
+        base,
+        width,
+        side,
+        both,
+    )
     return x, apply(lambda u, c, s, both: pt.switch(both, _log_logistic(u) + c, s * u), u, np.log(width), side, both)
 
 

@@ -29,7 +29,9 @@ class Summits:
         return Summits(self.u[index], self.value[index], self.frame[index], self.settled[index])
 
 
-def _derivatives(f: Height, slope: Slope | None, u: Array, value: Array, steps: Array, problem: Array) -> tuple[Array, Array]:
+def _derivatives(
+    f: Height, slope: Slope | None, u: Array, value: Array, steps: Array, problem: Array
+) -> tuple[Array, Array]:
     """The gradient and the Hessian in units of the rows of ``steps``."""
     count, dim = u.shape
     if slope is not None:
@@ -60,7 +62,9 @@ def _newton(gradient: Array, hessian: Array, idle: Array, damped: Array) -> tupl
     scale = np.clip(size, 1e-4, 1e60) ** -0.5
     # Steps far from the right size give curvatures that are only good for resizing them.
     trusted = ~(blocked | idle) & (size > 1e-4)
-    unit = np.where(trusted[:, None] & trusted[..., None] & np.isfinite(hessian), -hessian * scale[:, None] * scale[..., None], 0)
+    unit = np.where(
+        trusted[:, None] & trusted[..., None] & np.isfinite(hessian), -hessian * scale[:, None] * scale[..., None], 0
+    )
     unit[:, range(dim), range(dim)] = np.where(trusted, np.clip(unit.diagonal(axis1=1, axis2=2), -1, 1), 1.0)
     curvature, axes = np.linalg.eigh(np.clip(unit, -1e3, 1e3))
     stretch = np.maximum(np.abs(curvature), 1e-5) ** -0.5
@@ -69,16 +73,24 @@ def _newton(gradient: Array, hessian: Array, idle: Array, damped: Array) -> tupl
     step = scale * (axes @ (pull * stretch)[..., None])[..., 0]
     # Across a corner the measured curvature depends on the step, and a full change would overshoot back and forth.
     power = np.where(damped, 0.5, 1.0)[:, None]
-    change = (np.maximum(scale, 1e-3) ** power)[..., None] * (axes * (stretch**power)[:, None]) @ axes.mT * ~idle[:, None]
+    change = (
+        (np.maximum(scale, 1e-3) ** power)[..., None] * (axes * (stretch**power)[:, None]) @ axes.mT * ~idle[:, None]
+    )
     fits = (np.abs(np.log(size)) < 1).all(axis=1) & (curvature > 0.3).all(axis=1)
     return step, change, fits
 
 
 @np.errstate(all="ignore")
 def climb(
-    f: Height, start: Array, frame: Array, limits: tuple[Array, Array], *,
-    slope: Slope | None = None, precise: bool = False, rounds: int = 100,
-) -> Summits:  # fmt: skip
+    f: Height,
+    start: Array,
+    frame: Array,
+    limits: tuple[Array, Array],
+    *,
+    slope: Slope | None = None,
+    precise: bool = False,
+    rounds: int = 100,
+) -> Summits:
     """Go uphill from each start, along the columns of its frame; a zero column holds a coordinate still.
 
     The default measures curvature over half a standard deviation, which sees past corners and suits a sampler or

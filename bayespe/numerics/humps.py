@@ -29,7 +29,9 @@ class Humps:
     """Several summits for each problem. Smooth weights that add up to one share the density out between them."""
 
     def __init__(self, summits: Sequence[Summits]) -> None:
-        self.u, value, self.frame, settled = (np.stack([getattr(one, field) for one in summits]) for field in Summits.__slots__)
+        self.u, value, self.frame, settled = (
+            np.stack([getattr(one, field) for one in summits]) for field in Summits.__slots__
+        )
         self.dim, self.volume = self.u.shape[2], np.linalg.slogdet(self.frame)[1]
         self.value = np.where(np.isfinite(value + self.volume), value, -np.inf)
         self.inverse = np.linalg.inv(np.where(np.isfinite(self.value)[..., None, None], self.frame, np.eye(self.dim)))

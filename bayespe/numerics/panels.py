@@ -126,7 +126,9 @@ def refine(line: Line, panels: Panels, tolerance: float, weight: Weight | None =
         scale = np.where(every[:, 0] == shift[group], every[:, 0] > -np.inf, np.exp(every[:, 0] - shift[group]))
         sums = Sums(shift, *(np.bincount(group, scale * every[:, column], size) for column in (1, 2, 3)))
         own = scale[len(scale) - len(panels) :] * measure[:, 3]
-        able = np.isfinite(shift) & (np.bincount(group, minlength=size) < (MOST_PANELS // 20 if line.costly else MOST_PANELS))
+        able = np.isfinite(shift) & (
+            np.bincount(group, minlength=size) < (MOST_PANELS // 20 if line.costly else MOST_PANELS)
+        )
         split = open_ & able[panels.group] & (own > tolerance * sums.size[panels.group])
         if not split.any():
             break

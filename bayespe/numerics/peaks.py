@@ -87,7 +87,13 @@ def every_peak(line: Line, tolerance: float) -> Brackets:
             break
         right, left = (side * group_max(side * high.x[:, 1], high.group, len(line))[:, None] for side in (1, -1))
         closer = np.where(counts[:, None] > 1, left + (right - left) * np.linspace(-0.5, 1.5, points), np.nan)
-        hints = np.hstack([closer, padded(high.x[:, 1], high.group, len(line)), np.broadcast_to(line.hints, (len(line), line.hints.shape[1]))])
+        hints = np.hstack(
+            [
+                closer,
+                padded(high.x[:, 1], high.group, len(line)),
+                np.broadcast_to(line.hints, (len(line), line.hints.shape[1])),
+            ]
+        )
         found, count, points = zoom(line, scan(replace(line, hints=hints), points), tolerance), counts.max(), 2 * points
     return found
 
@@ -104,7 +110,9 @@ def widths(line: Line, found: Brackets) -> Array:
         poor, shrunk = steep | ((drop < 0.1) & (distance < room) & (shrunk < 12)), shrunk + steep
         if not poor.any():
             break
-        factor = np.clip(np.sqrt(2 / np.maximum(drop, 1e-12)), 0.1, np.where((shrunk > 0) | (attempt < 2), 30.0, np.inf))
+        factor = np.clip(
+            np.sqrt(2 / np.maximum(drop, 1e-12)), 0.1, np.where((shrunk > 0) | (attempt < 2), 30.0, np.inf)
+        )
         distance = np.where(poor, np.minimum(np.maximum(distance * factor, smallest), room), distance)
         values = line(np.where(poor, line.clip(centre + side * distance, group), np.nan), group)
         drop = np.where(poor, np.nan_to_num(found.value[:, 1:2] - values, posinf=1e9), drop)
@@ -139,7 +147,9 @@ def maximise(line: Line) -> Numbers:
         values = curve(x, group)
         if len(at := np.flatnonzero(values == np.inf)):
             step = np.maximum(1e-9 * np.abs(x[at]), 1e-120)
-            values[at[(curve(x[at] + step, group[at]) == np.inf) | (curve(x[at] - step, group[at]) == np.inf)]] = -np.inf
+            values[
+                at[(curve(x[at] + step, group[at]) == np.inf) | (curve(x[at] - step, group[at]) == np.inf)]
+            ] = -np.inf
         return values
 
     line = replace(line, curve=without_overflow)
@@ -175,7 +185,11 @@ def maximise(line: Line) -> Numbers:
     top = best[group]
     apart = np.abs(x - x[top]) > (0.5 if line.discrete else 0.01 * np.minimum(width, width[top]).max(axis=1))
     code[top[apart & (value >= value[top] - noise(value))]] = Status.NOT_UNIQUE.code
-    x, error, code = np.append(x, np.nan)[best], np.append(error, 0)[best], np.append(code, Status.NOT_CONVERGED.code)[best]
+    x, error, code = (
+        np.append(x, np.nan)[best],
+        np.append(error, 0)[best],
+        np.append(code, Status.NOT_CONVERGED.code)[best],
+    )
     return Numbers.of(np.where(code > Status.BOUNDARY.code, np.nan, x), error, code)
 
 

@@ -30,10 +30,14 @@ class Surface:
     cost: float
     slope: Slope | None = None
 
-    def climb(self, u: Array, problem: Array, frame: Array | None = None, *, precise: bool = False, rounds: int = 100) -> Summits:
+    def climb(
+        self, u: Array, problem: Array, frame: Array | None = None, *, precise: bool = False, rounds: int = 100
+    ) -> Summits:
         frame = np.broadcast_to(np.diag(~self.discrete * 1.0), (*u.shape, u.shape[1])) if frame is None else frame
         limits = self.limits[0][problem], self.limits[1][problem]
-        return climb(lambda u, i: self.height(u, problem[i]), u, frame, limits, slope=self.slope, precise=precise, rounds=rounds)
+        return climb(
+            lambda u, i: self.height(u, problem[i]), u, frame, limits, slope=self.slope, precise=precise, rounds=rounds
+        )
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -73,7 +77,10 @@ def search(surface: Surface, *, by_mass: bool, hints: tuple[Array, Array] | None
         fresh = fresh[ranks(fresh.problem, size) < 2]
         if not len(fresh.problem):
             break
-        starts = [_scanned(surface, fresh.summits.u, fresh.problem, together=False), *_reflected(surface, fresh, rng, effort)]
+        starts = [
+            _scanned(surface, fresh.summits.u, fresh.problem, together=False),
+            *_reflected(surface, fresh, rng, effort),
+        ]
         before = found
         found = _distinct(surface, found, _climbed(surface, starts, by_mass))
         more = np.bincount(found.problem, minlength=size) > np.bincount(before.problem, minlength=size)
@@ -124,7 +131,9 @@ def _reflected(surface: Surface, found: Found, rng: np.random.Generator, effort:
     if effort > 1:
         starts.append((np.where(np.abs(surface.limits[0][problem]) > 1e3, -u, u), problem))
     if dim <= 3:
-        starts += [(u[:, order], problem) for order in ([1, 0, 2][:dim], [0, 2, 1], [2, 1, 0])[: 2 * dim - 3] if dim > 1]
+        starts += [
+            (u[:, order], problem) for order in ([1, 0, 2][:dim], [0, 2, 1], [2, 1, 0])[: 2 * dim - 3] if dim > 1
+        ]
     for j in np.flatnonzero(surface.discrete)[:4]:
         starts.append(_around(u, problem, np.outer([-64, -16, -4, -1, 1, 4, 16, 64], np.arange(dim) == j)))
     return starts
@@ -132,7 +141,9 @@ def _reflected(surface: Surface, found: Found, rng: np.random.Generator, effort:
 
 def _anywhere_valid(surface: Surface, problems: Array, rng: np.random.Generator) -> tuple[Array, Array]:
     count, dim = int(np.clip(2e5 / len(problems), 64, 4096)), surface.start.shape[1]
-    offsets = rng.standard_normal((count, dim)) * 10 ** rng.uniform(-1, 3, (count, 1)) ** rng.choice([1, 1, 2], (count, 1))
+    offsets = rng.standard_normal((count, dim)) * 10 ** rng.uniform(-1, 3, (count, 1)) ** rng.choice(
+        [1, 1, 2], (count, 1)
+    )
     offsets = np.where(rng.random((count, 1)) < 0.2, np.abs(offsets) * np.sign(offsets[:, :1]), np.nan_to_num(offsets))
     u, problem = _around(surface.start[problems], problems, offsets)
     u = np.clip(u, surface.limits[0][problem], surface.limits[1][problem])
@@ -156,8 +167,12 @@ def _climbed(surface: Surface, starts: list[tuple[Array, Array]], by_mass: bool)
 
 def _distinct(surface: Surface, *parts: Found) -> Found:
     """Each problem's summits, less those within one frame's length of a better one and those far below the best."""
-    summits = Summits(*(np.concatenate([getattr(part.summits, field) for part in parts]) for field in Summits.__slots__))
-    found = Found(summits, *(np.concatenate([getattr(part, field) for part in parts]) for field in ("problem", "score")))
+    summits = Summits(
+        *(np.concatenate([getattr(part.summits, field) for part in parts]) for field in Summits.__slots__)
+    )
+    found = Found(
+        summits, *(np.concatenate([getattr(part, field) for part in parts]) for field in ("problem", "score"))
+    )
     found = found[best_first(found.score, found.problem)]
     left = np.flatnonzero(found.score > group_max(found.score, found.problem, len(surface.start))[found.problem] - 25)
     kept = [left[:0]]
@@ -167,7 +182,9 @@ def _distinct(surface: Surface, *parts: Found) -> Found:
         first = np.diff(found.problem[left], prepend=-1) != 0
         kept.append(left[first])
         leader = np.cumsum(first) - 1
-        inverse = np.linalg.pinv(_balanced(frames := found.summits.frame[left[first]] + np.diag(surface.discrete * 0.5)))
+        inverse = np.linalg.pinv(
+            _balanced(frames := found.summits.frame[left[first]] + np.diag(surface.discrete * 0.5))
+        )
         gap = (found.summits.u[left] - found.summits.u[left[first]][leader]) / np.abs(frames).max(axis=2)[leader]
         left = left[np.linalg.norm(inverse[leader] @ gap[..., None], axis=(1, 2)) > 1]
     return found[np.sort(np.concatenate(kept))]

@@ -22,7 +22,10 @@ def highest(surface: Surface, hints: tuple[Array, Array] | None = None) -> Numbe
     """Each problem's maximiser in the declared parameters: arrays with a row for each problem."""
     size, height = len(surface.start), surface.height
     # Next to a bound, +inf is a normaliser that has rounded to zero.
-    surface = replace(surface, height=lambda u, problem: np.nan_to_num(height(u, problem), nan=-np.inf, posinf=-np.inf, neginf=-np.inf))
+    surface = replace(
+        surface,
+        height=lambda u, problem: np.nan_to_num(height(u, problem), nan=-np.inf, posinf=-np.inf, neginf=-np.inf),
+    )
     if surface.start.shape[1] > LARGEST_FRAME:
         assert hints is not None
         return _without_hessian(surface, hints[0])
@@ -36,7 +39,9 @@ def highest(surface: Surface, hints: tuple[Array, Array] | None = None) -> Numbe
         if (group_max(value, problem, size) <= before + noise(before)).all():
             break
     x = surface.declared(u, problem)
-    slopes = declared_slopes(surface, found.best.summits.u, found.best.problem, _usable(surface, found.best.summits), 0.5)
+    slopes = declared_slopes(
+        surface, found.best.summits.u, found.best.problem, _usable(surface, found.best.summits), 0.5
+    )
     sd = np.nan_to_num(np.linalg.norm(slopes, axis=2))[np.searchsorted(found.best.problem, problem)]
     order = best_first(value, problem)
     best = np.full(size, len(u))
@@ -47,11 +52,17 @@ def highest(surface: Surface, hints: tuple[Array, Array] | None = None) -> Numbe
     code[tied] = np.maximum(code[tied], Status.NOT_UNIQUE.code)
     # Along a level ridge the frame grows until rounding passes for curvature.
     frames = found.best.summits.frame + np.diag(surface.discrete * 1.0)
-    level = found.best.summits.settled & (np.linalg.cond(np.nan_to_num(frames / np.abs(frames).max(axis=2, keepdims=True))) > 1e11)
+    level = found.best.summits.settled & (
+        np.linalg.cond(np.nan_to_num(frames / np.abs(frames).max(axis=2, keepdims=True))) > 1e11
+    )
     ridged = best[found.best.problem[level]]
     code[ridged[code[ridged] != Status.UNBOUNDED.code]] = Status.NOT_UNIQUE.code
     blank = np.zeros((1, x.shape[1]))
-    x, sd, code = np.vstack([x, blank])[best], np.vstack([sd, blank])[best], np.append(code, Status.NOT_CONVERGED.code)[best, None]
+    x, sd, code = (
+        np.vstack([x, blank])[best],
+        np.vstack([sd, blank])[best],
+        np.append(code, Status.NOT_CONVERGED.code)[best, None],
+    )
     return Numbers.of(np.where(code > Status.BOUNDARY.code, np.nan, x), 0.1 * _SAME * sd, code)
 
 
@@ -83,7 +94,9 @@ def _edges(surface: Surface, u: Array, problem: Array) -> list[Array]:
     """For each side, where a coordinate has all but reached a bound of the support; NaN if there is none."""
     edges = []
     for side, limit in zip((-1, 1), surface.limits, strict=True):
-        edge = np.clip(np.where(np.abs(limit[problem]) < 1e3, side * 200, u + side * 60), *(end[problem] for end in surface.limits))
+        edge = np.clip(
+            np.where(np.abs(limit[problem]) < 1e3, side * 200, u + side * 60), *(end[problem] for end in surface.limits)
+        )
         inner, at, outer = (_each_moved(surface, u, problem, edge + side * step, True) for step in (-20, 0, 20))
         saturates = np.abs(outer - at).max(axis=2) <= 1e-6 * np.abs(at - inner).max(axis=2)
         edges.append(np.where(saturates & ~surface.discrete, edge, np.nan))
@@ -99,9 +112,18 @@ def _polish(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[A
         value = surface.height(u, problem)
         corner = np.stack([_nearest(table[problem], u[:, j]) for j, table in enumerate(surface.kinks)], axis=1)
         newly = np.zeros(u.shape, bool)
-        for place, slack in (*((edge, 1e-6) for edge in edges), (np.where(np.abs(corner - u) < sd, corner, np.nan), 0.05)):
+        for place, slack in (
+            *((edge, 1e-6) for edge in edges),
+            (np.where(np.abs(corner - u) < sd, corner, np.nan), 0.05),
+        ):
             if not np.isnan(place).all():
-                snap = ~held & ~newly & ~banned & ~np.isnan(place) & (_each_moved(surface, u, problem, place) >= value[:, None] - slack * ~released)
+                snap = (
+                    ~held
+                    & ~newly
+                    & ~banned
+                    & ~np.isnan(place)
+                    & (_each_moved(surface, u, problem, place) >= value[:, None] - slack * ~released)
+                )
                 u, newly = np.where(snap, place, u), newly | snap
         if _ and not newly.any() and not banned.any():
             break
@@ -113,18 +135,28 @@ def _polish(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[A
         for step in (-1, 1, -3, 3, -8, 8, -16, 16) if held.any() else ():
             # Off a corner by a little; off a bound to where it makes a difference.
             place = np.where(at_edge, step - 0.0, u + step * 1e-6 * sd)
-            banned |= (better := held & ~banned & (_each_moved(surface, u, problem, place) > (value + noise(value) / 10)[:, None]))
+            banned |= (
+                better := held
+                & ~banned
+                & (_each_moved(surface, u, problem, place) > (value + noise(value) / 10)[:, None])
+            )
             u = np.where(better, place + np.where(at_edge, 0, 1e-2 * np.sign(step) * sd), u)
         held, released = held & ~banned, released | banned
     value, code = summits.value, np.where(at_edge.any(axis=1), Status.BOUNDARY.code, Status.INTERIOR.code)
     inward = np.where(u == edges[0], u + 3, u - 3)
-    pole = (at_edge & (value[:, None] - _each_moved(surface, u, problem, inward) > 1e-2)).any(axis=1) | (value == np.inf)
+    pole = (at_edge & (value[:, None] - _each_moved(surface, u, problem, inward) > 1e-2)).any(axis=1) | (
+        value == np.inf
+    )
     order = best_first(value, problem)
     leading = order[ranks(problem[order], len(surface.start)) < 3]
     code[~summits.settled] = Status.NOT_CONVERGED.code
     for i in leading[~(summits.settled | pole)[leading]]:
-        u[i], value[i], rough = _rough(surface, u[i], problem[i : i + 1], frame[i] * ~held[i, :, None] if at_edge[i].any() else frame[i])
-        code[i] = max(rough, Status.BOUNDARY if at_edge[i].any() else Status.INTERIOR, key=lambda status: status.code).code
+        u[i], value[i], rough = _rough(
+            surface, u[i], problem[i : i + 1], frame[i] * ~held[i, :, None] if at_edge[i].any() else frame[i]
+        )
+        code[i] = max(
+            rough, Status.BOUNDARY if at_edge[i].any() else Status.INTERIOR, key=lambda status: status.code
+        ).code
     code[pole], value[pole] = Status.UNBOUNDED.code, np.inf
     return np.where(at_edge, np.where(u == edges[0], -1e3, 1e3), u), value, code
 
@@ -138,7 +170,9 @@ def _rough(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[Ar
     """Where Newton's method does not settle: a ridge, a wall, a plateau, or no maximum at all."""
     value = surface.height(u[None], problem)[0]
     ray = frame.any(axis=1) * (u - surface.start[problem[0]])
-    beyond = surface.height(np.clip(u + np.outer([0.5, 3, 30], ray), *(limit[problem] for limit in surface.limits)), np.repeat(problem, 3))
+    beyond = surface.height(
+        np.clip(u + np.outer([0.5, 3, 30], ray), *(limit[problem] for limit in surface.limits)), np.repeat(problem, 3)
+    )
     behind = surface.height((u - ray)[None], problem)[0]
     if ray.any() and (beyond >= value - 1e-9).all() and behind < value - 1e-6 and np.abs(ray).max() > 10:
         return u, np.inf, Status.UNBOUNDED
@@ -152,21 +186,42 @@ def _rough(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[Ar
         for size in (0.3, 0.1, 0.03, 0.01, 0.01, 1e-3):
             if surface.slope is not None and dim > 6:
                 gradient = surface.slope
-                z = scipy.optimize.minimize(objective, z, jac=lambda z: -np.nan_to_num(gradient((u + frame @ z)[None])[0] @ frame), method="BFGS", options={"gtol": 1e-9}).x  # noqa: B023
+                z = scipy.optimize.minimize(
+                    objective,
+                    z,
+                    jac=lambda z: -np.nan_to_num(gradient((u + frame @ z)[None])[0] @ frame),
+                    method="BFGS",
+                    options={"gtol": 1e-9},
+                ).x  # noqa: B023
             else:
                 simplex = z + size * np.vstack([np.zeros(dim), np.linalg.qr(rng.standard_normal((dim, dim)))[0]])
-                z = scipy.optimize.minimize(objective, z, method="Nelder-Mead", options={"initial_simplex": simplex, "xatol": 1e-7, "fatol": 1e-11, "maxfev": 300 * dim}).x
+                z = scipy.optimize.minimize(
+                    objective,
+                    z,
+                    method="Nelder-Mead",
+                    options={"initial_simplex": simplex, "xatol": 1e-7, "fatol": 1e-11, "maxfev": 300 * dim},
+                ).x
         ends.append(z)
     heights = np.array([-objective(z) for z in ends])
     best = ends[heights.argmax()]
     apart = np.array([np.linalg.norm((z - best) * frame.any(axis=0)) > _SAME for z in ends])
     level = heights > heights.max() - 1e-9
     walled = any(objective(best + step) > 1e99 for step in 1e-4 * np.vstack([np.eye(dim), -np.eye(dim)]))
-    status = Status.NOT_UNIQUE if (apart & level).any() else Status.NOT_CONVERGED if apart.sum() > 1 else Status.BOUNDARY if walled else Status.INTERIOR
+    status = (
+        Status.NOT_UNIQUE
+        if (apart & level).any()
+        else Status.NOT_CONVERGED
+        if apart.sum() > 1
+        else Status.BOUNDARY
+        if walled
+        else Status.INTERIOR
+    )
     return u + frame @ best, value + heights.max(), status
 
 
-def _with_neighbours(surface: Surface, u: Array, problem: Array, frame: Array, value: Array) -> tuple[Array, Array, Array, Array, Array]:
+def _with_neighbours(
+    surface: Surface, u: Array, problem: Array, frame: Array, value: Array
+) -> tuple[Array, Array, Array, Array, Array]:
     """Each problem's best point and those one step away in a discrete coordinate, all polished."""
     order = best_first(value, problem)
     best = order[np.diff(problem[order], prepend=-1) != 0]
@@ -191,8 +246,15 @@ def _without_hessian(surface: Surface, draws: Array) -> Numbers:
         return min(base - surface.height(u, zero)[0], 1e100), -np.nan_to_num(slope(u)[0] * sd)
 
     options = {"maxiter": 3000, "ftol": 0, "gtol": 1e-8, "maxcor": 30}
-    ends = np.array([scipy.optimize.minimize(objective, (u - centre) / sd, jac=True, method="L-BFGS-B", options=options).x for u in draws[:3]])
+    ends = np.array(
+        [
+            scipy.optimize.minimize(objective, (u - centre) / sd, jac=True, method="L-BFGS-B", options=options).x
+            for u in draws[:3]
+        ]
+    )
     x = surface.declared(centre + sd * ends, np.zeros(len(ends), int))
     spread = surface.declared(draws, np.zeros(len(draws), int)).std(axis=0)
     agreed = (np.ptp(x, axis=0) <= _SAME * spread).all() and np.abs(ends).max() < 100
-    return Numbers.of(x[:1] if agreed else np.nan * x[:1], _SAME * spread, Status.INTERIOR if agreed else Status.NOT_CONVERGED)
+    return Numbers.of(
+        x[:1] if agreed else np.nan * x[:1], _SAME * spread, Status.INTERIOR if agreed else Status.NOT_CONVERGED
+    )

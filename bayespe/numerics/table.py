@@ -61,7 +61,9 @@ class Table(ABC):
         steps = np.where(first[:, None] | (_OUTWARD < 100), _OUTWARD, np.nan)
         around = peaks.x[:, 1:2] + np.concatenate([-width[:, :1] * steps, width[:, 1:] * steps], axis=1)
         toward = [bound[:, None] + (self.centre - bound)[:, None] * _TO_BOUND for bound in (line.lower, line.upper)]
-        self.edges = line.table(self.peaks, padded(around, peaks.group, self.size).reshape(self.size, -1), line.kinks, *toward)
+        self.edges = line.table(
+            self.peaks, padded(around, peaks.group, self.size).reshape(self.size, -1), line.kinks, *toward
+        )
         # Three points at each end give the power of the tail, and with it the mass beyond floating point.
         bounds, ends = np.stack([line.lower, line.upper], axis=1), np.stack(line.ends, axis=1)
         away = np.abs(ends - self.centre[:, None])
@@ -83,8 +85,13 @@ class Table(ABC):
         beside = np.pad(lengths, ((0, 0), (1, 1)), constant_values=np.nan)
         logs = self._edge_logs - self.log_total[:, None]
         if weight is not None:
-            logs = weighted(logs + np.log(self.width)[:, None], weight(np.fmin(self.edges, self.line.ends[1][:, None]), np.arange(self.size)[:, None])[0])
-        room = np.fmin(self.edges - self.line.lower[:, None], self.line.upper[:, None] - self.edges) + self.line.discrete
+            logs = weighted(
+                logs + np.log(self.width)[:, None],
+                weight(np.fmin(self.edges, self.line.ends[1][:, None]), np.arange(self.size)[:, None])[0],
+            )
+        room = (
+            np.fmin(self.edges - self.line.lower[:, None], self.line.upper[:, None] - self.edges) + self.line.discrete
+        )
         gaps = np.fmin(np.abs(self.edges - self.centre[:, None]) + self.width[:, None], room)
         shortest = np.fmin(gaps, np.fmin(beside[:, 1:], beside[:, :-1]))
         top = np.fmax.reduce(np.where(np.isfinite(logs), logs + np.log(shortest), -np.inf), axis=1, keepdims=True)
@@ -96,11 +103,18 @@ class Table(ABC):
         logs, sign = self._probe_logs - self.log_total[:, None, None], np.ones(1)
         step = np.diff(self._probe_logs, axis=2) + np.diff(self._probe_gaps, axis=2)
         if weight is not None:
-            log_size, sign = weight(np.nan_to_num(self.probes, nan=self.centre[:, None, None]), np.arange(self.size)[:, None, None])
+            log_size, sign = weight(
+                np.nan_to_num(self.probes, nan=self.centre[:, None, None]), np.arange(self.size)[:, None, None]
+            )
             logs, step = weighted(logs, log_size), step + np.diff(log_size, axis=2)
         rates = step / np.abs(np.diff(self._probe_gaps, axis=2))
         sign = np.broadcast_to(sign, logs.shape)
-        return np.nan_to_num(logs[..., 0] + self._probe_gaps[..., 0], nan=-np.inf, posinf=np.inf, neginf=-np.inf), sign[..., 0], rates[..., 0], rates[..., 1]
+        return (
+            np.nan_to_num(logs[..., 0] + self._probe_gaps[..., 0], nan=-np.inf, posinf=np.inf, neginf=-np.inf),
+            sign[..., 0],
+            rates[..., 0],
+            rates[..., 1],
+        )
 
     @np.errstate(all="ignore")
     def integral(self, weight: Weight | None, breaks: Array | None = None) -> Integral:
@@ -109,10 +123,20 @@ class Table(ABC):
         typical = np.fmax.reduce(np.where(self.edges == self.centre[:, None], self._edge_logs, np.nan), axis=1)
         typical += np.log(self.width) - self.log_total
         if weight is not None:
-            typical += np.fmax.reduce(weight(self.line.clip(self.centre[:, None] + self.width[:, None] * [-0.9, 1.1], np.arange(self.size)[:, None]), np.arange(self.size)[:, None])[0], axis=1)
+            typical += np.fmax.reduce(
+                weight(
+                    self.line.clip(
+                        self.centre[:, None] + self.width[:, None] * [-0.9, 1.1], np.arange(self.size)[:, None]
+                    ),
+                    np.arange(self.size)[:, None],
+                )[0],
+                axis=1,
+            )
         # The slowest fall that can be told from none, as in the pole of a Gamma(0.001, 0.001) prior.
         level = np.clip(3 * np.nan_to_num(np.abs(rate - other_rate)), 1e-4 if self.line.costly else 1e-7, 1e-3)
-        rises = (logs > np.minimum(typical, 0 if weight else np.inf)[:, None] - 300) & (logs > -np.inf) & ~(rate > level)
+        rises = (
+            (logs > np.minimum(typical, 0 if weight else np.inf)[:, None] - 300) & (logs > -np.inf) & ~(rate > level)
+        )
         # A rise that is bending over may yet fall: that is a limit of floating point, and not a divergence.
         diverges = rises & ~(rate > other_rate + 0.05 + 0.1 * np.abs(rate))
         sums = self._sums(weight, breaks, ~diverges.any(axis=1))
@@ -241,7 +265,9 @@ class _Continuous(Table):
         panel, t, inside = self._place(x, group)
         series = self.panels.logs @ quadrature.TO_SERIES
         smooth = np.abs(series[:, -2:]).sum(axis=1) < 1e-4
-        logs = np.where(smooth[panel], series_at(series[panel], t), np.log(series_at(self._lookup[4][panel], t).clip(1e-300)))
+        logs = np.where(
+            smooth[panel], series_at(series[panel], t), np.log(series_at(self._lookup[4][panel], t).clip(1e-300))
+        )
         logs -= quadrature.log_stretch(self.panels.span[panel], x[:, None])[:, 0]
         logs[~inside] = super().logpdf(x[~inside], group[~inside])
         return logs
@@ -251,7 +277,9 @@ class _Continuous(Table):
         """At even steps along each panel: the group plus the CDF, which rises throughout, and the density."""
         t = np.linspace(-1, 1, _CELLS + 1)
         cdf, density = (series @ chebvander(t, series.shape[1] - 1).T for series in self._lookup[3:])
-        return np.maximum.accumulate((cdf.clip(0, 1) + self.panels.group[:, None]).ravel()), density.clip(1e-300).ravel()
+        return np.maximum.accumulate((cdf.clip(0, 1) + self.panels.group[:, None]).ravel()), density.clip(
+            1e-300
+        ).ravel()
 
     @np.errstate(all="ignore")
     def draw(self, q: Array, group: Array) -> Array:
@@ -260,10 +288,15 @@ class _Continuous(Table):
         cell = np.clip(np.searchsorted(keys, q + group) - 1, first, last + _CELLS - 1)
         share = np.clip(np.nan_to_num((q + group - keys[cell]) / (keys[cell + 1] - keys[cell])), 0, 1)
         # Within a cell the density is taken as a straight line.
-        left, right = density[cell] / (density[cell] + density[cell + 1]), density[cell + 1] / (density[cell] + density[cell + 1])
+        left, right = (
+            density[cell] / (density[cell] + density[cell + 1]),
+            density[cell + 1] / (density[cell] + density[cell + 1]),
+        )
         within = np.nan_to_num(share / (left + np.sqrt(left**2 + share * (right - left))))
         panel, place = np.divmod(cell, _CELLS + 1)
-        return self.line.clip(along(self.panels.span[panel], np.minimum((place + within) / _CELLS, 1)[:, None])[:, 0], group)
+        return self.line.clip(
+            along(self.panels.span[panel], np.minimum((place + within) / _CELLS, 1)[:, None])[:, 0], group
+        )
 
     @np.errstate(all="ignore")
     def quantile(self, q: Array, group: Array) -> Array:
@@ -297,7 +330,10 @@ class _Discrete(Table):
         group, place = np.nonzero(intervals)
         start, stop = self.edges[group, place], self.edges[group, place + 1]
         stop = stop + (stop == self.line.ends[1][group])
-        group, start, stop = (np.append(a, b) for a, b in ((group, single), (start, self.edges[single, 0]), (stop, self.edges[single, 0] + 1)))
+        group, start, stop = (
+            np.append(a, b)
+            for a, b in ((group, single), (start, self.edges[single, 0]), (stop, self.edges[single, 0] + 1))
+        )
         visits = np.minimum(stop - start, max(MOST_ATOMS // (4 * self.size), 4096)).astype(int)
         interval = np.repeat(np.arange(len(group)), visits)
         rank = np.arange(len(interval)) - np.repeat(np.cumsum(visits) - visits, visits)

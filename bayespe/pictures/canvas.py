@@ -11,7 +11,13 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 def panels(count: int, height: float = 3.2) -> tuple[Any, list[Any]]:
     columns = min(count, 2 if count == 4 else 3)
     rows = math.ceil(count / columns)
-    figure, grid = plt.subplots(rows, columns, figsize=(7 if count == 1 else 4.2 * columns, height * rows + 0.6), layout="constrained", squeeze=False)
+    figure, grid = plt.subplots(
+        rows,
+        columns,
+        figsize=(7 if count == 1 else 4.2 * columns, height * rows + 0.6),
+        layout="constrained",
+        squeeze=False,
+    )
     for axes in grid.flat[count:]:
         axes.remove()
     for axes in grid.flat[:count]:
@@ -25,5 +31,14 @@ def literal(text: object) -> str:
 
 
 def shared_legend(figure: Any) -> None:
-    entries = {label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=min(len(entries), 7), frameon=False, fontsize="small")
+    entries = {
+        label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(
+        entries.values(),
+        entries.keys(),
+        loc="outside lower center",
+        ncols=min(len(entries), 7),
+        frameon=False,
+        fontsize="small",
+    )

@@ -20,7 +20,9 @@ def plot_ecdf(ranks: Mapping[str, tuple[Array, float]], alpha: float, title: str
     for (name, (u, time)), panel in zip(ranks.items(), axes, strict=True):
         band = reach * np.sqrt(x * (1 - x) * max(time, 1) / len(u))
         panel.fill_between(x, -band, band, color="0.87", label=f"about {100 * (1 - alpha):g}% band")
-        panel.plot(x, np.searchsorted(np.sort(u), x, "right") / len(u) - x, color=COLOURS[0], label="ECDF less the exact CDF")
+        panel.plot(
+            x, np.searchsorted(np.sort(u), x, "right") / len(u) - x, color=COLOURS[0], label="ECDF less the exact CDF"
+        )
         panel.axhline(0, color="0.5", lw=0.7)
         panel.set(title=literal(name), xlabel="exact CDF")
     figure.suptitle(title)
@@ -39,10 +41,18 @@ def plot_risk(table: Any, rules: Sequence[str], dominance: Sequence[tuple[str, s
         panel.set(xlabel=literal(varying[0]), ylabel="risk", ylim=(min(0, panel.get_ylim()[0]), None))
         shared_legend(figure)
     else:
-        panel.barh(list(map(literal, rules)), table[list(rules)].iloc[0], xerr=[2 * table[f"{rule} error"].iloc[0] for rule in rules], color=COLOURS[0])
+        panel.barh(
+            list(map(literal, rules)),
+            table[list(rules)].iloc[0],
+            xerr=[2 * table[f"{rule} error"].iloc[0] for rule in rules],
+            color=COLOURS[0],
+        )
         panel.set_xlabel("risk")
     if len(rules) > 1:
-        panel.set_title(literal("; ".join(f"{a} dominates {b}" for a, b in dominance[:3]) or "No rule dominates another"), fontsize="medium")
+        panel.set_title(
+            literal("; ".join(f"{a} dominates {b}" for a, b in dominance[:3]) or "No rule dominates another"),
+            fontsize="medium",
+        )
     return figure
 
 
@@ -55,7 +65,9 @@ def plot_sensitivity(table: Any) -> Any:
         rows = table.xs(name, level="parameter")
         y = -np.arange(len(rows))
         panel.axvline(rows["mean"].iloc[0], color="0.8", lw=1)
-        panel.errorbar(rows["mean"], y, xerr=rows["sd"].replace(np.inf, np.nan), fmt="o", color=COLOURS[2], label="mean ± sd")
+        panel.errorbar(
+            rows["mean"], y, xerr=rows["sd"].replace(np.inf, np.nan), fmt="o", color=COLOURS[2], label="mean ± sd"
+        )
         panel.plot(rows["median"], y, "|", ms=12, mew=1.5, color=COLOURS[3], label="median")
         panel.plot(rows["map"], y, "^", ms=5, color=COLOURS[1], label="MAP")
         panel.set_yticks(y, list(map(literal, rows.index)))

@@ -20,7 +20,11 @@ from bayespe.posterior.quantity import Quantity
 from bayespe.posterior.solve import Fit
 from bayespe.posterior.summary import Columns
 
-_MARKS = {"map": ("MAP", COLOURS[1], "--", "^"), "mean": ("mean", COLOURS[2], "-", "o"), "median": ("median", COLOURS[3], ":", "|")}
+_MARKS = {
+    "map": ("MAP", COLOURS[1], "--", "^"),
+    "mean": ("mean", COLOURS[2], "-", "o"),
+    "median": ("median", COLOURS[3], ":", "|"),
+}
 _MOST_PANELS, _MOST_ROWS = 12, 40
 _ZERO = np.zeros((), int)
 
@@ -51,7 +55,10 @@ def _heights(law: Law, x: Array) -> Array:
     levels = (np.arange(4000) + 0.5) / 4000
     step = 0.5 if law.discrete else np.ptp(x) / 60
     values = law.spread(levels)[0]
-    high, low = np.minimum(x + step, values[-1] + step * law.discrete), np.maximum(x - step, values[0] - step * law.discrete)
+    high, low = (
+        np.minimum(x + step, values[-1] + step * law.discrete),
+        np.maximum(x - step, values[0] - step * law.discrete),
+    )
     return (np.searchsorted(values, high) - np.searchsorted(values, low)) / len(values) / (high - low) * (high > low)
 
 
@@ -68,14 +75,27 @@ def _curves(panel: Any, fit: Fit, quantity: Quantity, law: Law, marks: Mapping[s
     top = np.nanquantile(heights, 0.99)
     if fit.points is not None:
         draws = quantity.compute(fit.points)[0]
-        edges = np.arange(x[0] - 0.5, x[-1] + 1, max(1, np.ptp(x) // 100)) if quantity.discrete else np.linspace(low, high, 61)
-        panel.stairs(np.histogram(draws, edges)[0] / len(draws) / np.diff(edges), edges, fill=True, color=COLOURS[0], alpha=0.2, label="draws")
+        edges = (
+            np.arange(x[0] - 0.5, x[-1] + 1, max(1, np.ptp(x) // 100))
+            if quantity.discrete
+            else np.linspace(low, high, 61)
+        )
+        panel.stairs(
+            np.histogram(draws, edges)[0] / len(draws) / np.diff(edges),
+            edges,
+            fill=True,
+            color=COLOURS[0],
+            alpha=0.2,
+            label="draws",
+        )
     panel.plot(x, heights, color=COLOURS[0], lw=2, label="posterior", **style)
     if (prior := _prior(fit, quantity, x)) is not None:
         panel.plot(x, prior[0], color="0.45", label="prior", **style)
         if prior[1] and isinstance(law, Density) and fit.source.exact and fit.source.exact.spec.observed:
             ratio = np.nan_to_num(heights / prior[0], nan=np.nan, posinf=np.nan)
-            panel.plot(x, ratio / np.nanmax(ratio) * top, color=COLOURS[4], lw=1.2, label="likelihood (scaled)", **style)
+            panel.plot(
+                x, ratio / np.nanmax(ratio) * top, color=COLOURS[4], lw=1.2, label="likelihood (scaled)", **style
+            )
     for title, (label, colour, dashes, _) in _MARKS.items():
         if low <= marks[title][0] <= high:
             panel.axvline(marks[title][0], color=colour, ls=dashes, label=label, clip_on=False)
@@ -93,8 +113,13 @@ def _prior(fit: Fit, quantity: Quantity, x: Array) -> tuple[Array, bool] | None:
             return _heights(law, x), True
     with suppress(BayespeError):
         if sum(map(spec.size, spec.parameters)) <= 500:
-            draws, step = np.sort(quantity.compute(draw_prior(spec, 20_000, np.random.default_rng(0)))[0]), 0.5 if quantity.discrete else np.ptp(x) / 20
-            return (np.searchsorted(draws, x + step) - np.searchsorted(draws, x - step)) / len(draws) / (2 * step), False
+            draws, step = (
+                np.sort(quantity.compute(draw_prior(spec, 20_000, np.random.default_rng(0)))[0]),
+                0.5 if quantity.discrete else np.ptp(x) / 20,
+            )
+            return (np.searchsorted(draws, x + step) - np.searchsorted(draws, x - step)) / len(draws) / (
+                2 * step
+            ), False
     return None
 
 
@@ -119,9 +144,13 @@ def plot_loss(loss: Loss, laws: Mapping[str, tuple[Law, Layout]], actions: Mappi
     for name, panel in zip(names, axes, strict=True):
         (law, layout), best = laws[name], actions[name].value
         grid = np.where(np.isfinite(best), best, law.centre())[:, None] + law.scale()[:, None] * np.linspace(-3, 3, 49)
-        values = np.transpose([law.rough(lambda x, e, a=a: loss(x, a[e]), loss.corners(a)) for a in np.nan_to_num(grid.T)])  # type: ignore[misc]
+        values = np.transpose(
+            [law.rough(lambda x, e, a=a: loss(x, a[e]), loss.corners(a)) for a in np.nan_to_num(grid.T)]
+        )  # type: ignore[misc]
         for row, colour in zip(range(min(law.size, len(COLOURS))), COLOURS, strict=False):
-            panel.plot(grid[row], values[row], color=colour, label=literal(layout.labels(name)[row]) if law.size > 1 else None)
+            panel.plot(
+                grid[row], values[row], color=colour, label=literal(layout.labels(name)[row]) if law.size > 1 else None
+            )
             panel.plot(best[row], values[row, 24], "o", color=colour, label="Bayes action" if row == 0 else None)
         panel.set(xlabel=f"action for {literal(name)}", ylabel="expected loss")
     shared_legend(figure)

@@ -25,14 +25,33 @@ def _picture(figure: Any, description: str) -> str:
 
 
 def page(title: str, model: str, posterior: Any, seed: int | None, notes: Sequence[str]) -> str:
-    parts = [f"<h1>{escape(title)}</h1>", *(f"<p>{escape(note)}</p>" for note in notes), "<h2>Model</h2>", f"<pre>{escape(model)}</pre>"]
-    parts += ["<h2>Estimates</h2>", posterior._repr_html_(), _picture(posterior.plot(), "Prior, likelihood and posterior")]
+    parts = [
+        f"<h1>{escape(title)}</h1>",
+        *(f"<p>{escape(note)}</p>" for note in notes),
+        "<h2>Model</h2>",
+        f"<pre>{escape(model)}</pre>",
+    ]
+    parts += [
+        "<h2>Estimates</h2>",
+        posterior._repr_html_(),
+        _picture(posterior.plot(), "Prior, likelihood and posterior"),
+    ]
     if (validation := posterior.validation) is not None:
         table = validation.table.head(100).to_html(border=0, float_format="{:.5g}".format)
-        parts += ["<h2>Validation</h2>", f"<p>{escape(validation.headline)}</p>", table, _picture(validation.plot(), "The draws against the exact CDF")]
+        parts += [
+            "<h2>Validation</h2>",
+            f"<p>{escape(validation.headline)}</p>",
+            table,
+            _picture(validation.plot(), "The draws against the exact CDF"),
+        ]
     if posterior.diagnostics is not None:
-        parts += ["<h2>Diagnostics</h2>", *(f"<p>{escape(line)}</p>" for line in str(posterior.diagnostics).splitlines())]
-    versions = ", ".join(f"{name} {version(name)}" for name in ("bayespe", "pymc", "pytensor", "nutpie", "arviz", "numpy", "scipy"))
+        parts += [
+            "<h2>Diagnostics</h2>",
+            *(f"<p>{escape(line)}</p>" for line in str(posterior.diagnostics).splitlines()),
+        ]
+    versions = ", ".join(
+        f"{name} {version(name)}" for name in ("bayespe", "pymc", "pytensor", "nutpie", "arviz", "numpy", "scipy")
+    )
     parts.append(f"<footer>{'No random numbers were used' if seed is None else f'Seed {seed}'}. {versions}.</footer>")
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title><style>{_STYLE}</style>'
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(parts) + "\n</body></html>\n"

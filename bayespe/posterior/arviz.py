@@ -20,19 +20,29 @@ CHEAP = 10**7
 _PRIOR_DRAWS = 1000
 
 
-def to_tree(fit: Fit, *, log_likelihood: bool | None, prior: bool | None, predictive: bool, draws: int, seed: int) -> xr.DataTree:
+def to_tree(
+    fit: Fit, *, log_likelihood: bool | None, prior: bool | None, predictive: bool, draws: int, seed: int
+) -> xr.DataTree:
     source, rng = fit.source, np.random.default_rng(seed)
     if (stored := source.stored_tree) is not None:
         if (log_likelihood and "log_likelihood" not in stored) or (prior and "prior" not in stored) or predictive:
-            raise Unavailable("That group needs the model, which a loaded posterior does not have. Fit the model again.")
+            raise Unavailable(
+                "That group needs the model, which a loaded posterior does not have. Fit the model again."
+            )
         return stored.copy()
     shape = fit.shape if fit.points is not None else (4, draws)
     count = shape[0] * shape[1]
     points = fit.points or source.draws(count, rng)
 
     def everything(points: Points, shape: tuple[int, int]) -> xr.Dataset:
-        fitting = {name: q for name, q in source.quantities.items() if q.variable or q.layout.size * count <= LARGEST_SAMPLE}
-        return _sampled({name: q.compute(points) for name, q in fitting.items()}, {name: q.layout for name, q in fitting.items()}, shape)
+        fitting = {
+            name: q for name, q in source.quantities.items() if q.variable or q.layout.size * count <= LARGEST_SAMPLE
+        }
+        return _sampled(
+            {name: q.compute(points) for name, q in fitting.items()},
+            {name: q.layout for name, q in fitting.items()},
+            shape,
+        )
 
     groups = {"posterior": everything(points, shape)}
     if fit.stats:
@@ -41,7 +51,9 @@ def to_tree(fit: Fit, *, log_likelihood: bool | None, prior: bool | None, predic
         spec = source.exact.spec
         groups |= _data_groups(spec)
         layouts = {f.name: layout_of(spec, f.name, spec.evaluate.shape(f.logp)) for f in spec.observed}
-        if layouts and (log_likelihood or (log_likelihood is None and count * sum(x.size for x in layouts.values()) <= CHEAP)):
+        if layouts and (
+            log_likelihood or (log_likelihood is None and count * sum(x.size for x in layouts.values()) <= CHEAP)
+        ):
             values = spec.run([factor.logp for factor in spec.observed], points)
             groups["log_likelihood"] = _sampled(dict(zip(layouts, values, strict=True)), layouts, shape)
             for factor in spec.observed:
@@ -53,7 +65,9 @@ def to_tree(fit: Fit, *, log_likelihood: bool | None, prior: bool | None, predic
                 groups["prior"] = everything(draw_prior(spec, _PRIOR_DRAWS, rng), (1, _PRIOR_DRAWS))
         if predictive:
             drawn = draw_data(spec, points, rng, count)
-            groups["posterior_predictive"] = _sampled(drawn, {name: layout_of(spec, name, x.shape[:-1]) for name, x in drawn.items()}, shape)
+            groups["posterior_predictive"] = _sampled(
+                drawn, {name: layout_of(spec, name, x.shape[:-1]) for name, x in drawn.items()}, shape
+            )
     groups["posterior"].attrs = {"inference_library": "bayespe", "inference_library_version": version("bayespe")}
     return xr.DataTree.from_dict(groups)
 

@@ -31,9 +31,16 @@ class Decision:
 
     def __repr__(self) -> str:
         if isinstance(self.best, str):
-            rows = [f"  {name}: {value:.6g} ± {error:.1g}" for name, value, error in zip(self.expected_loss.action.values, self.expected_loss.values, self.error.values, strict=True)]
+            rows = [
+                f"  {name}: {value:.6g} ± {error:.1g}"
+                for name, value, error in zip(
+                    self.expected_loss.action.values, self.expected_loss.values, self.error.values, strict=True
+                )
+            ]
             verdict = f"Best: {self.best or 'none'}" + (" (too close to call)" if self.too_close else "")
-            return "\n".join([verdict, "Expected loss:", *rows, f"Value of perfect information: {self.value_of_information:.6g}"])
+            return "\n".join(
+                [verdict, "Expected loss:", *rows, f"Value of perfect information: {self.value_of_information:.6g}"]
+            )
         counts = ", ".join(f"{name}: {int((self.best == name).sum())}" for name in self.expected_loss.action.values)
         return f"Best of {self.best.size}: {counts}; {int(np.sum(self.too_close))} too close to call"
 
@@ -48,13 +55,20 @@ def decide(source: Source, losses: Mapping[str, Quantity]) -> Decision:
     def mean(combine: Callable[[Array], Array]) -> Numbers:
         def compute(points: Points) -> Array:
             count = max((x.shape[1] for x in points.values()), default=1)
-            return combine(np.stack([np.broadcast_to(q.compute(points), (layout.size, count)) for q in losses.values()]))
+            return combine(
+                np.stack([np.broadcast_to(q.compute(points), (layout.size, count)) for q in losses.values()])
+            )
 
         return source.answer(Quantity(layout=layout, needs=needs, compute=compute), lambda law: law.mean())
 
-    each = [source.answer(quantity, lambda law: law.mean())[rows % quantity.layout.size] for quantity in losses.values()]
+    each = [
+        source.answer(quantity, lambda law: law.mean())[rows % quantity.layout.size] for quantity in losses.values()
+    ]
     value, error = np.array([found.value for found in each]), np.array([found.error for found in each])
-    best, known = np.nan_to_num(value, nan=np.inf, posinf=np.inf, neginf=-np.inf).argmin(axis=0), ~np.isnan(value).any(axis=0) & (value < np.inf).any(axis=0)
+    best, known = (
+        np.nan_to_num(value, nan=np.inf, posinf=np.inf, neginf=-np.inf).argmin(axis=0),
+        ~np.isnan(value).any(axis=0) & (value < np.inf).any(axis=0),
+    )
     close = ~known
     for index in range(len(each)):
         lead = value[index] - value[best, rows]
@@ -65,10 +79,13 @@ def decide(source: Source, losses: Mapping[str, Quantity]) -> Decision:
     regret = mean(lambda x: x[best, rows] - x.min(axis=0))
     names = np.array([*losses, ""])[np.where(known, best, -1)]
     return Decision(
-        expected_loss=_labelled(value.T, layout, list(losses)), error=_labelled(error.T, layout, list(losses)),
-        best=_plain(names, layout), too_close=_plain(close, layout),
-        value_of_information=_plain(np.where(known, np.maximum(regret.value, 0), np.nan), layout), value_of_information_error=_plain(regret.error, layout),
-    )  # fmt: skip
+        expected_loss=_labelled(value.T, layout, list(losses)),
+        error=_labelled(error.T, layout, list(losses)),
+        best=_plain(names, layout),
+        too_close=_plain(close, layout),
+        value_of_information=_plain(np.where(known, np.maximum(regret.value, 0), np.nan), layout),
+        value_of_information_error=_plain(regret.error, layout),
+    )
 
 
 def _labelled(values: Array, layout: Layout, actions: list[str] | None = None) -> xr.DataArray:

@@ -31,7 +31,9 @@ class Conflict:
     table: "pd.DataFrame"
 
     def __repr__(self) -> str:
-        verdict = "The data conflict with the prior" if self.p_value < 0.05 else "No sign of conflict between prior and data"
+        verdict = (
+            "The data conflict with the prior" if self.p_value < 0.05 else "No sign of conflict between prior and data"
+        )
         return f"{verdict}: p = {self.p_value:.2g} ± {self.error:.1g}\n{self.table.to_string(float_format='{:.4g}'.format)}"
 
 
@@ -53,7 +55,9 @@ def conflict(source: Source, seed: int) -> Conflict:
     elements = [(name, i) for name in likelihood.parameters for i in range(spec.size(name))]
     elements = [elements[i] for i in np.unique(np.linspace(0, len(elements) - 1, _MOST_ELEMENTS).astype(int))]
     if rows * 200 > 10 * _BUDGET:
-        raise Unavailable(f"A check for conflict simulates whole data sets, of at most {10 * _BUDGET // 200} observations.")
+        raise Unavailable(
+            f"A check for conflict simulates whole data sets, of at most {10 * _BUDGET // 200} observations."
+        )
     count = int(np.clip(_BUDGET // (rows * len(elements)), 200, 20_000))
     prior, posterior, best = draw_prior(spec, count, rng), source.draws(200, rng), maximum(spec, likelihood, support)
     base = {}
@@ -63,7 +67,9 @@ def conflict(source: Source, seed: int) -> Conflict:
         base[name] = np.rint(point) if spec.parameters[name].discrete else point
     drawn = draw_data(spec, prior, rng, count)
     observed = {factor.name: spec.evaluate(factor.value) for factor in spec.observed if factor.value is not None}
-    many = spec.with_data({name: np.concatenate([observed[name], x], axis=-1) for name, x in drawn.items()}, batched=True)
+    many = spec.with_data(
+        {name: np.concatenate([observed[name], x], axis=-1) for name, x in drawn.items()}, batched=True
+    )
     program = many.program([factor.logp for factor in many.observed])
 
     def log_likelihood(name: str, index: int, value: float) -> Array:
@@ -83,12 +89,19 @@ def conflict(source: Source, seed: int) -> Conflict:
         lines.append((layout_of(spec, name).labels(name)[index], tails[-1][0], centre, best[name].value[index]))
     least = np.min(tails, axis=0)
     p = float((least <= least[0]).mean())
-    table = pd.DataFrame(lines, columns=["parameter", "p_value", "prior_median", "mle"]).set_index("parameter").rename_axis(None)
+    table = (
+        pd.DataFrame(lines, columns=["parameter", "p_value", "prior_median", "mle"])
+        .set_index("parameter")
+        .rename_axis(None)
+    )
     return Conflict(p_value=p, error=float(np.sqrt(2 * p * (1 - p / 2) / count)), simulations=count, table=table)
 
 
 def _tail_areas(values: Array) -> Array:
     """Twice the smaller tail at each value, where values that differ by rounding alone count as equal."""
     ordered, slack = np.sort(values), 1e-9 * np.abs(values)
-    below, above = np.searchsorted(ordered, values + slack, "right"), len(values) - np.searchsorted(ordered, values - slack)
+    below, above = (
+        np.searchsorted(ordered, values + slack, "right"),
+        len(values) - np.searchsorted(ordered, values - slack),
+    )
     return np.minimum(2 * np.minimum(below, above) / len(values), 1)

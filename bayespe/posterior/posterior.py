@@ -83,14 +83,28 @@ class Posterior:
         known = self._source.quantities
         if of is None:
             return dict(known)
-        wanted = of if isinstance(of, Mapping) else {"value": of} if callable(of) else {name: name for name in ([of] if isinstance(of, str) else of)}
+        wanted = (
+            of
+            if isinstance(of, Mapping)
+            else {"value": of}
+            if callable(of)
+            else {name: name for name in ([of] if isinstance(of, str) else of)}
+        )
         for name in wanted.values():
             if isinstance(name, str) and name not in known:
                 raise InputError(f"The posterior has no variable '{name}'. It has: {', '.join(known)}.")
-        return {label: known[what] if isinstance(what, str) else self._function(label, what) for label, what in wanted.items()}
+        return {
+            label: known[what] if isinstance(what, str) else self._function(label, what)
+            for label, what in wanted.items()
+        }
 
     def _function(self, label: str, function: Any) -> Quantity:
-        return of_function(label, function, self._source.quantities, lambda names: self._source.draws(7, np.random.default_rng(0), names))
+        return of_function(
+            label,
+            function,
+            self._source.quantities,
+            lambda names: self._source.draws(7, np.random.default_rng(0), names),
+        )
 
     def _ask(self, key: Any, quantities: Mapping[str, Quantity], ask: Callable[[Law], Numbers]) -> dict[str, Numbers]:
         return {name: self._source.kept(key, quantity, ask) for name, quantity in quantities.items()}
@@ -105,7 +119,14 @@ class Posterior:
         key = {losses.Squared: "mean", losses.Absolute: "median"}.get(type(loss)) if allowed == Allowed() else None
         return self._ask(key, quantities, lambda law: bayes_action(loss, law, allowed))
 
-    def estimate(self, loss: Any, of: Of = None, *, integer: bool = False, bounds: tuple[float | None, float | None] | None = None) -> Estimate:
+    def estimate(
+        self,
+        loss: Any,
+        of: Of = None,
+        *,
+        integer: bool = False,
+        bounds: tuple[float | None, float | None] | None = None,
+    ) -> Estimate:
         """The Bayes action under a loss, with its error, status and expected loss.
 
         ``loss`` is from ``bayespe.losses``, or any function ``loss(theta, action)``. ``integer`` and ``bounds``
@@ -117,9 +138,13 @@ class Posterior:
         @np.errstate(all="ignore")
         def expected(name: str) -> Numbers:
             action = actions[name]
-            found = self._source.answer(quantities[name], lambda law: loss.expected(law, np.where(np.isfinite(action.value), action.value, 0)))
+            found = self._source.answer(
+                quantities[name], lambda law: loss.expected(law, np.where(np.isfinite(action.value), action.value, 0))
+            )
             hopeless = action.has(Status.INFINITE) | (action.has(Status.UNDEFINED) & isinstance(loss, losses.Squared))
-            return found.where(~np.isfinite(action.value), Numbers.of(np.where(hopeless & (loss != losses.ZeroOne()), np.inf, np.nan)))
+            return found.where(
+                ~np.isfinite(action.value), Numbers.of(np.where(hopeless & (loss != losses.ZeroOne()), np.inf, np.nan))
+            )
 
         return Estimate(actions, _layouts(quantities), lambda: {name: expected(name) for name in quantities})
 
@@ -137,7 +162,11 @@ class Posterior:
         With ``error``, this and the next three methods return an Estimate, which has errors and statuses.
         """
         quantities = self._select(of)
-        found = self._ask("mode", quantities, lambda law: law.mode()) if marginal else self._act(losses.ZeroOne(), quantities, Allowed())
+        found = (
+            self._ask("mode", quantities, lambda law: law.mode())
+            if marginal
+            else self._act(losses.ZeroOne(), quantities, Allowed())
+        )
         return _result(found, quantities, error)
 
     def sd(self, of: Of = None, *, error: bool = False) -> Any:
@@ -150,27 +179,41 @@ class Posterior:
         quantities, levels = self._select(of), np.atleast_1d(q).astype(float)
         if not ((levels > 0) & (levels < 1)).all():
             raise InputError(f"Quantiles must lie strictly between 0 and 1, not {q}.")
-        parts = [self._ask("median" if level == 0.5 else level, quantities, losses.Pinball(level).action) for level in levels]
+        parts = [
+            self._ask("median" if level == 0.5 else level, quantities, losses.Pinball(level).action) for level in levels
+        ]
         return _result(_interleaved(parts), quantities, error, {"quantile": levels} if np.ndim(q) else None)
 
     def _ends(self, prob: float, kind: str, quantities: Mapping[str, Quantity]) -> list[dict[str, Numbers]]:
         if not 0 < prob < 1 or kind not in ("eti", "hdi"):
-            raise InputError(f"An interval needs a probability between 0 and 1 and the kind 'eti' or 'hdi', not {prob} and {kind!r}.")
+            raise InputError(
+                f"An interval needs a probability between 0 and 1 and the kind 'eti' or 'hdi', not {prob} and {kind!r}."
+            )
         return [self._ask(f"{kind} {prob} {side}", quantities, interval_ends(prob, kind, side)) for side in (0, 1)]
 
     def interval(self, prob: float = 0.95, kind: str = "eti", of: Of = None, *, error: bool = False) -> Any:
         """A credible interval along a dimension named ``bound``: equal-tailed ("eti") or the shortest ("hdi")."""
         quantities = self._select(of)
-        return _result(_interleaved(self._ends(prob, kind, quantities)), quantities, error, {"bound": ["lower", "upper"]})
+        return _result(
+            _interleaved(self._ends(prob, kind, quantities)), quantities, error, {"bound": ["lower", "upper"]}
+        )
 
     def summary(self, of: Of = None, *, prob: float = 0.95, kind: str = "eti") -> "pd.DataFrame":
         """A row for each element: MAP, mean, median, sd and an interval, each with its error, and the diagnostics."""
         quantities = self._select(of)
-        columns = self._source.point_estimates(quantities) | dict(zip(("lower", "upper"), self._ends(prob, kind, quantities), strict=True))
-        table = summary.frame(columns, [label for name, quantity in quantities.items() for label in quantity.layout.labels(name)])
+        columns = self._source.point_estimates(quantities) | dict(
+            zip(("lower", "upper"), self._ends(prob, kind, quantities), strict=True)
+        )
+        table = summary.frame(
+            columns, [label for name, quantity in quantities.items() for label in quantity.layout.labels(name)]
+        )
         for title in ("r_hat", "ess_bulk", "ess_tail") if self.diagnostics else ():
             known = getattr(self.diagnostics, title)
-            table.insert(table.shape[1] - 1, title, np.concatenate([known.get(q.variable, np.full(q.layout.size, np.nan)) for q in quantities.values()]))
+            table.insert(
+                table.shape[1] - 1,
+                title,
+                np.concatenate([known.get(q.variable, np.full(q.layout.size, np.nan)) for q in quantities.values()]),
+            )
         return table
 
     @cached_property
@@ -179,11 +222,23 @@ class Posterior:
         return self.to_arviz()
 
     def to_arviz(
-        self, *, log_likelihood: bool | None = None, prior: bool | None = None, posterior_predictive: bool = False,
-        draws: int = 1000, seed: int = 0,
-    ) -> xr.DataTree:  # fmt: skip
+        self,
+        *,
+        log_likelihood: bool | None = None,
+        prior: bool | None = None,
+        posterior_predictive: bool = False,
+        draws: int = 1000,
+        seed: int = 0,
+    ) -> xr.DataTree:
         """A DataTree with the groups asked for. An exact posterior gives four chains of ``draws`` independent draws."""
-        return to_tree(self._fit, log_likelihood=log_likelihood, prior=prior, predictive=posterior_predictive, draws=draws, seed=seed)
+        return to_tree(
+            self._fit,
+            log_likelihood=log_likelihood,
+            prior=prior,
+            predictive=posterior_predictive,
+            draws=draws,
+            seed=seed,
+        )
 
     def evidence(self) -> Evidence:
         """The log marginal likelihood and its error: exact, by quadrature, or by bridge sampling."""
@@ -192,7 +247,11 @@ class Posterior:
     def bayes_factor(self, other: "Posterior") -> Evidence:
         """The log Bayes factor of this model over another for the same data."""
         own, rival = self.evidence(), other.evidence()
-        return Evidence(own.log - rival.log, float(np.hypot(own.error, rival.error)), " over ".join(dict.fromkeys([own.method, rival.method])))
+        return Evidence(
+            own.log - rival.log,
+            float(np.hypot(own.error, rival.error)),
+            " over ".join(dict.fromkeys([own.method, rival.method])),
+        )
 
     def decide(self, actions: Mapping[str, Any]) -> Decision:
         """The best of named actions. Each maps to its loss: a number, or a function of variables by name."""
@@ -202,7 +261,9 @@ class Posterior:
 
     def _model(self, purpose: str) -> Exact:
         if self._source.exact is None:
-            raise Unavailable(f"{purpose} needs the model, which a loaded or predictive posterior does not have. Fit the model again.")
+            raise Unavailable(
+                f"{purpose} needs the model, which a loaded or predictive posterior does not have. Fit the model again."
+            )
         return self._source.exact
 
     def predictive(self, data: Mapping[str, Any] | None = None) -> "Posterior":
@@ -219,7 +280,9 @@ class Posterior:
         self._model("conflict()")
         return conflict(self._source, seed)
 
-    def sensitivity(self, priors: Mapping[str, Any] | None = None, *, powers: Sequence[float] = (0.5, 2.0)) -> Sensitivity:
+    def sensitivity(
+        self, priors: Mapping[str, Any] | None = None, *, powers: Sequence[float] = (0.5, 2.0)
+    ) -> Sensitivity:
         """How the estimates move when the prior is raised to a power, or swapped.
 
         ``priors`` maps a label to ``{variable: pm.Gamma.dist(...)}``; a variable's name may also map to its new prior.
@@ -231,15 +294,20 @@ class Posterior:
         """For each variable with a conjugate mixture prior, the posterior weight of each component."""
         found = {name: law for name, law in self._model("component_weights()").laws.items() if isinstance(law, Mixture)}
         layouts = _layouts(self._source.quantities)
-        return xr.merge([
-            dataset({name: law.weights.T}, layouts, {f"{name}_component": np.arange(len(law.weights))}) for name, law in found.items()
-        ])  # fmt: skip
+        return xr.merge(
+            [
+                dataset({name: law.weights.T}, layouts, {f"{name}_component": np.arange(len(law.weights))})
+                for name, law in found.items()
+            ]
+        )
 
     def plot(self, of: Of = None) -> Any:
         """Prior, likelihood and posterior with the three estimates, or a forest plot for a vector. Returns the figure."""
         from bayespe.pictures.posterior import plot_posterior
 
-        quantities = {name: q for name, q in self._select(of).items() if of is not None or q.layout.size <= _LARGEST_PRINTED}
+        quantities = {
+            name: q for name, q in self._select(of).items() if of is not None or q.layout.size <= _LARGEST_PRINTED
+        }
         return plot_posterior(self._fit, quantities, self._source.point_estimates(quantities))
 
     def plot_loss(self, loss: Any, of: Of = None) -> Any:
@@ -247,12 +315,20 @@ class Posterior:
         from bayespe.pictures.posterior import plot_loss
 
         loss, quantities = losses.as_loss(loss), self._select(of)
-        return plot_loss(loss, {name: (self._source.law(q), q.layout) for name, q in quantities.items()}, self._act(loss, quantities, Allowed()))
+        return plot_loss(
+            loss,
+            {name: (self._source.law(q), q.layout) for name, q in quantities.items()},
+            self._act(loss, quantities, Allowed()),
+        )
 
     def _stored(self) -> xr.DataTree:
         quantities = self._select(None)
         ends = self._ends(0.95, "eti", quantities)
-        return stored_tree(self._fit, self.idata, self._source.point_estimates(quantities) | {f"eti 0.95 {side}": ends[side] for side in (0, 1)})
+        return stored_tree(
+            self._fit,
+            self.idata,
+            self._source.point_estimates(quantities) | {f"eti 0.95 {side}": ends[side] for side in (0, 1)},
+        )
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write netCDF that ArviZ opens and ``bayespe.load`` restores. An existing file is replaced whole or not at all."""
@@ -263,7 +339,9 @@ class Posterior:
 
     def _shown(self) -> tuple[list[list[str]], list[str]]:
         known = self._source.quantities
-        columns = self._source.point_estimates({name: q for name, q in known.items() if q.layout.size <= (_LARGEST_PRINTED if q.variable else 200)})
+        columns = self._source.point_estimates(
+            {name: q for name, q in known.items() if q.layout.size <= (_LARGEST_PRINTED if q.variable else 200)}
+        )
         return summary.cells(columns, _layouts(known)), summary.remarks(self._fit, columns)
 
     def __repr__(self) -> str:
@@ -286,7 +364,9 @@ def _layouts(quantities: Mapping[str, Quantity]) -> dict[str, Layout]:
 def _interleaved(parts: Sequence[Mapping[str, Numbers]]) -> dict[str, Numbers]:
     """Several answers for each element, side by side."""
     return {
-        name: Numbers.join([part[name] for part in parts])[np.arange(len(parts) * len(first.value)).reshape(len(parts), -1).T.ravel()]
+        name: Numbers.join([part[name] for part in parts])[
+            np.arange(len(parts) * len(first.value)).reshape(len(parts), -1).T.ravel()
+        ]
         for name, first in parts[0].items()
     }
 

@@ -43,10 +43,17 @@ def _for_new_rows(spec: Spec, data: Mapping[str, Any]) -> Spec:
             try:
                 shape = _implied_shape(new, factor)
             except ValueError as error:
-                raise InputError(f"The new data do not fit together in '{factor.name}' ({error}). Give every covariate.") from None
+                raise InputError(
+                    f"The new data do not fit together in '{factor.name}' ({error}). Give every covariate."
+                ) from None
             stand_ins[factor.name] = np.ones(shape)
     new = new.with_data(stand_ins)
-    return replace(new, factors=tuple(f for f in new.factors if f.role != "data" or not stand_ins or f.name in stand_ins or given & f.logp.data))
+    return replace(
+        new,
+        factors=tuple(
+            f for f in new.factors if f.role != "data" or not stand_ins or f.name in stand_ins or given & f.logp.data
+        ),
+    )
 
 
 def _implied_shape(spec: Spec, factor: Any) -> tuple[int, ...]:
@@ -56,9 +63,17 @@ def _implied_shape(spec: Spec, factor: Any) -> tuple[int, ...]:
         own = [spec.evaluate.shape(node) for node in distribution.args.values()]
         return own + [shape for part in distribution.parts for shape in shapes(part)]
 
-    rows = [shape[: factor.logp.ndim] for shape in shapes(factor.distribution) if len(shape) >= factor.logp.ndim + (factor.distribution.family == "Mixture" and len(shape) == 1)]
+    rows = [
+        shape[: factor.logp.ndim]
+        for shape in shapes(factor.distribution)
+        if len(shape) >= factor.logp.ndim + (factor.distribution.family == "Mixture" and len(shape) == 1)
+    ]
     if not rows:
-        inputs = [spec.sources[x] for x in factor.variable.owner.inputs if x in spec.sources and spec.sources[x].dtype == "float64"]
+        inputs = [
+            spec.sources[x]
+            for x in factor.variable.owner.inputs
+            if x in spec.sources and spec.sources[x].dtype == "float64"
+        ]
         rows = [spec.evaluate.shape(node)[: factor.logp.ndim] for node in inputs]
     batch = np.broadcast_shapes((1,) * factor.logp.ndim, *rows)
     return (*batch, *declared[factor.logp.ndim :])
@@ -109,14 +124,23 @@ class PredictiveSource(Source):
         only = self.closed.get(min(quantity.needs)) if len(quantity.needs) == 1 else None
         if isinstance(only, Density) and only.size == size == 1:
             name = min(quantity.needs)
-            return Mapped(only, np.zeros(1, int), lambda x, e: quantity.compute({name: np.reshape(x, (1, -1))}).reshape(np.shape(x)), quantity.discrete)
+            return Mapped(
+                only,
+                np.zeros(1, int),
+                lambda x, e: quantity.compute({name: np.reshape(x, (1, -1))}).reshape(np.shape(x)),
+                quantity.discrete,
+            )
         if isinstance(self.parent, SampledSource) and not self.parent.trusted:
             return Known(Numbers.withheld(size, Status.UNRELIABLE))
         if self._size * 2**12 > LARGEST_SAMPLE:
             return Known(Numbers.withheld(size, Status.TOO_LARGE))
         points, shape, weights = self._sample
         values = quantity.compute(points).reshape(size, *shape)
-        return Chains(values, discrete=quantity.discrete) if isinstance(weights, str) else Replicates(values, weights, discrete=quantity.discrete)
+        return (
+            Chains(values, discrete=quantity.discrete)
+            if isinstance(weights, str)
+            else Replicates(values, weights, discrete=quantity.discrete)
+        )
 
     @cached_property
     def joint_mode(self) -> Mapping[str, Numbers]:

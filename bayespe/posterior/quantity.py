@@ -29,7 +29,9 @@ class Quantity:
 
 
 def of_variable(name: str, layout: Layout, discrete: bool = False) -> Quantity:
-    return Quantity(layout=layout, needs=frozenset({name}), compute=lambda points: points[name], variable=name, discrete=discrete)
+    return Quantity(
+        layout=layout, needs=frozenset({name}), compute=lambda points: points[name], variable=name, discrete=discrete
+    )
 
 
 def of_model(spec: Spec) -> dict[str, Quantity]:
@@ -41,9 +43,14 @@ def of_model(spec: Spec) -> dict[str, Quantity]:
             values = spec.run([node], {name: points[name].astype(spec.node(name).dtype) for name in node.free})[0]
             return np.broadcast_to(values, (len(values), count))
 
-        return Quantity(layout=layout_of(spec, name), needs=node.free, compute=compute, node=node, discrete=node.dtype != "float64")
+        return Quantity(
+            layout=layout_of(spec, name), needs=node.free, compute=compute, node=node, discrete=node.dtype != "float64"
+        )
 
-    found = {name: of_variable(name, layout_of(spec, name), parameter.discrete) for name, parameter in spec.parameters.items()}
+    found = {
+        name: of_variable(name, layout_of(spec, name), parameter.discrete)
+        for name, parameter in spec.parameters.items()
+    }
     return found | {name: deterministic(name, node) for name, node in spec.deterministics.items()}
 
 
@@ -57,22 +64,32 @@ def at_point(quantity: Quantity, point: Mapping[str, Numbers], known: Mapping[st
         # The estimate; moved by its error, all one way and alternately; and with other stand-ins for NaN.
         error = np.nan_to_num(found.error) * (not known[name].discrete)
         moves = np.stack([0 * error, error, error * (-1.0) ** (np.arange(len(error)) + number), 0 * error], axis=1)
-        points[name] = np.where(np.isnan(found.value[:, None]), [0, 0, 0, 1 + 0.37 * number], found.value[:, None] + moves)
+        points[name] = np.where(
+            np.isnan(found.value[:, None]), [0, 0, 0, 1 + 0.37 * number], found.value[:, None] + moves
+        )
     values = quantity.compute(points) * np.ones(4)
     code = max((found.status.code for found in used.values()), default=Status.INTERIOR.code)
     lost = (code > Status.BOUNDARY.code) & ((values[:, 0] != values[:, 3]) | quantity.discrete)
     error = np.nan_to_num(np.abs(values[:, :3] - values[:, :1]), posinf=0).max(axis=1)
-    return Numbers.of(np.where(lost, np.nan, values[:, 0]), error, np.where(lost, code, min(code, Status.BOUNDARY.code)))
+    return Numbers.of(
+        np.where(lost, np.nan, values[:, 0]), error, np.where(lost, code, min(code, Status.BOUNDARY.code))
+    )
 
 
-def arguments_of(label: str, function: Callable[..., Any], known: Mapping[str, Any], only: str | None = None) -> dict[str, str]:
+def arguments_of(
+    label: str, function: Callable[..., Any], known: Mapping[str, Any], only: str | None = None
+) -> dict[str, str]:
     """The variable for each of a function's arguments. A nested model's ``a::b`` answers to ``b`` and ``a__b``."""
     parameters = list(inspect.signature(function).parameters.values())
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return {name: name for name in known}
     required, found = [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_POSITIONAL], {}
     for argument in required:
-        matches = [argument] if argument in known else [n for n in known if argument in (n.rpartition("::")[2], n.replace("::", "__"))]
+        matches = (
+            [argument]
+            if argument in known
+            else [n for n in known if argument in (n.rpartition("::")[2], n.replace("::", "__"))]
+        )
         if len(matches) != 1 and not (only and len(required) == 1):
             raise InputError(f"'{label}' takes '{argument}', but the variables are: {', '.join(known)}.")
         found[argument] = matches[0] if len(matches) == 1 else str(only)
@@ -92,7 +109,9 @@ def batched(function: Callable[..., Any], examples: Mapping[str, Array]) -> tupl
 
     def looped(arrays: Mapping[str, Array]) -> Array:
         count = next(iter(arrays.values())).shape[-1]
-        return np.stack([np.asarray(function(**{k: x[..., i][()] for k, x in arrays.items()})) for i in range(count)], axis=-1)
+        return np.stack(
+            [np.asarray(function(**{k: x[..., i][()] for k, x in arrays.items()})) for i in range(count)], axis=-1
+        )
 
     def leading(arrays: Mapping[str, Array]) -> Array:
         return np.moveaxis(call({key: np.moveaxis(x, -1, 0) for key, x in arrays.items()}), 0, -1)
@@ -104,32 +123,44 @@ def batched(function: Callable[..., Any], examples: Mapping[str, Array]) -> tupl
                 result = attempt(examples)
                 if result.shape == expected.shape and np.allclose(result, expected, rtol=1e-10, atol=0, equal_nan=True):
                     return np.errstate(all="ignore")(attempt), expected
-            except Exception:  # noqa: S112  Whatever goes wrong with arrays, the loop worked.
+            except Exception:
                 continue
     return np.errstate(all="ignore")(looped), expected
 
 
-def of_function(label: str, function: Any, known: Mapping[str, Quantity], examples: Callable[[frozenset[str]], Points]) -> Quantity:
+def of_function(
+    label: str, function: Any, known: Mapping[str, Quantity], examples: Callable[[frozenset[str]], Points]
+) -> Quantity:
     """A function whose arguments are named after variables, or a constant."""
     free = [name for name, quantity in known.items() if quantity.variable]
     names = arguments_of(label, function, known, free[0] if len(free) == 1 else None) if callable(function) else {}
     if not names:
         value = np.asarray(function() if callable(function) else function, float)
         return Quantity(
-            layout=Layout.plain(label, value.shape), needs=frozenset(),
-            compute=lambda points: np.repeat(value.reshape(-1, 1), max((x.shape[1] for x in points.values()), default=1), axis=1),
-        )  # fmt: skip
+            layout=Layout.plain(label, value.shape),
+            needs=frozenset(),
+            compute=lambda points: np.repeat(
+                value.reshape(-1, 1), max((x.shape[1] for x in points.values()), default=1), axis=1
+            ),
+        )
     needs = frozenset().union(*(known[name].needs for name in names.values()))
 
     def inputs(points: Points) -> dict[str, Array]:
-        return {argument: known[name].compute(points).reshape(*known[name].layout.shape, -1) for argument, name in names.items()}
+        return {
+            argument: known[name].compute(points).reshape(*known[name].layout.shape, -1)
+            for argument, name in names.items()
+        }
 
     run, values = batched(function, inputs(examples(needs)))
     if values.dtype.kind not in "biuf":
         raise InputError(f"'{label}' must return numbers, but it returned values of type {values.dtype}.")
     shape = values.shape[:-1]
-    layout = next((known[name].layout for name in names.values() if known[name].layout.shape == shape), Layout.plain(label, shape))
+    layout = next(
+        (known[name].layout for name in names.values() if known[name].layout.shape == shape), Layout.plain(label, shape)
+    )
     return Quantity(
-        layout=layout, needs=needs, discrete=values.dtype.kind != "f",
+        layout=layout,
+        needs=needs,
+        discrete=values.dtype.kind != "f",
         compute=lambda points: np.asarray(run(inputs(points)), float).reshape(layout.size, -1),
-    )  # fmt: skip
+    )

@@ -40,7 +40,9 @@ class Sensitivity:
         return float(self.table["shift"].abs().max())
 
     def __repr__(self) -> str:
-        shown = self.table[["map", "mean", "median", "shift", "route"]].to_string(max_rows=40, float_format="{:.5g}".format)
+        shown = self.table[["map", "mean", "median", "shift", "route"]].to_string(
+            max_rows=40, float_format="{:.5g}".format
+        )
         return f"The largest shift is {self.largest_shift:.2g} posterior sds.\n{shown}"
 
     def plot(self) -> Any:
@@ -55,7 +57,9 @@ class _ReweightedSource(SampledSource):
         self.method, self.weights = "reweighted", weights
 
     def _law(self, quantity: Quantity) -> Law:
-        return Reweighted(quantity.compute(self.points).reshape(-1, *self.run.shape), self.weights, discrete=quantity.discrete)
+        return Reweighted(
+            quantity.compute(self.points).reshape(-1, *self.run.shape), self.weights, discrete=quantity.discrete
+        )
 
     @property
     def compiled(self) -> None:
@@ -72,24 +76,46 @@ def sensitivity(fit: Fit, priors: Mapping[str, Any], powers: Sequence[float]) ->
         raise InputError(f"Powers must be positive, not {list(powers)}.")
     variants = {f"power {power:g}": powered(spec, power) for power in powers}
     for label, swap in priors.items():
-        swaps = swap if isinstance(swap, Mapping) else {label if label in spec.parameters or len(spec.parameters) > 1 else next(iter(spec.parameters)): swap}
+        swaps = (
+            swap
+            if isinstance(swap, Mapping)
+            else {label if label in spec.parameters or len(spec.parameters) > 1 else next(iter(spec.parameters)): swap}
+        )
         variants[label] = spec
         for name, prior in swaps.items():
             variants[label] = with_prior(variants[label], name, prior)
-    names = [name for name, quantity in fit.source.quantities.items() if quantity.layout.size <= _LARGEST or quantity.variable]
+    names = [
+        name
+        for name, quantity in fit.source.quantities.items()
+        if quantity.layout.size <= _LARGEST or quantity.variable
+    ]
     labels = [label for name in names for label in fit.source.quantities[name].layout.labels(name)]
-    tables = {"original": frame(fit.source.point_estimates({name: fit.source.quantities[name] for name in names}), labels).assign(route=fit.source.method)}
+    tables = {
+        "original": frame(
+            fit.source.point_estimates({name: fit.source.quantities[name] for name in names}), labels
+        ).assign(route=fit.source.method)
+    }
     for label, variant in variants.items():
         try:
             source = _solved(fit, variant)
-            tables[label] = frame(source.point_estimates({name: source.quantities[name] for name in names}), labels).assign(route=source.method)
+            tables[label] = frame(
+                source.point_estimates({name: source.quantities[name] for name in names}), labels
+            ).assign(route=source.method)
         except ModelError as error:
             nothing = {"all": Numbers.withheld(len(labels), Status.FAILED)}
-            tables[label] = frame(dict.fromkeys(("map", "mean", "median", "sd"), nothing), labels).assign(route="none", status=str(error))
+            tables[label] = frame(dict.fromkeys(("map", "mean", "median", "sd"), nothing), labels).assign(
+                route="none", status=str(error)
+            )
     before = tables["original"]
-    width = np.where(np.isfinite(before["sd"]), before["sd"], np.concatenate([fit.source.law(fit.source.quantities[name]).scale() for name in names]))
+    width = np.where(
+        np.isfinite(before["sd"]),
+        before["sd"],
+        np.concatenate([fit.source.law(fit.source.quantities[name]).scale() for name in names]),
+    )
     for table in tables.values():
-        moved = (table["mean"] - before["mean"]).where(np.isfinite(table["mean"] - before["mean"]), table["median"] - before["median"])
+        moved = (table["mean"] - before["mean"]).where(
+            np.isfinite(table["mean"] - before["mean"]), table["median"] - before["median"]
+        )
         table.insert(len(table.columns) - 2, "shift", moved / width)
     return Sensitivity(pd.concat(tables, names=["prior", "parameter"]))
 
@@ -108,12 +134,16 @@ def _weights(source: SampledSource, exact: Exact) -> Array | None:
     """Importance weights for the new prior, if the draws cover it well."""
     old, new = source.exact, exact
     for name in old.spec.parameters:
-        if (new.support.lower[name] < old.support.lower[name]).any() or (new.support.upper[name] > old.support.upper[name]).any():
+        if (new.support.lower[name] < old.support.lower[name]).any() or (
+            new.support.upper[name] > old.support.upper[name]
+        ).any():
             return None
 
     def log_prior(spec: Spec, points: Points) -> Array:
         return spec.logp(points, [factor for factor in spec.factors if factor.role != "data"])
 
-    weights = special.softmax(log_prior(new.spec, source.points) - log_prior(old.spec, source.points)).reshape(source.run.shape)
+    weights = special.softmax(log_prior(new.spec, source.points) - log_prior(old.spec, source.points)).reshape(
+        source.run.shape
+    )
     even = 1 / (weights**2).sum() > 0.5 * weights.size
     return weights if even and chains.tail_shape(weights[None])[0] < 0.4 else None

@@ -51,7 +51,11 @@ def solve_by_sampling(exact: Exact, request: Request) -> Fit:
         assert fit.source.exact is not None
         if draws >= most or not isinstance(fit.source, SampledSource):
             if not (full := Exact(exact.spec, FULL, exact.support)).unsolved:
-                return replace(fit, source=ExactSource(full), notes=(*fit.notes, "The estimates are exact: the draws were too coarse for the precision."))
+                return replace(
+                    fit,
+                    source=ExactSource(full),
+                    notes=(*fit.notes, "The estimates are exact: the draws were too coarse for the precision."),
+                )
             note = f"The precision was not reached within {draws} draws a chain: errors go up to {excess * request.precision:.2g} sd."
             return replace(fit, notes=(*fit.notes, note))
         draws = int(min(most, draws * min(max(1.3 * excess**2, 2), 1000)))
@@ -69,7 +73,12 @@ def _worst_error(source: Source) -> float:
         for ask in (lambda law: law.mean(), lambda law: law.quantile(0.5))[: 1 if quantity.discrete else 2]:
             found = source.location(quantity, ask)
             ratios.append(np.fmax.reduce(np.where(sd > 0, found.error / sd, 0), initial=0))
-    unreliable = isinstance(source, SampledSource) and not source.trusted and source.run.diagnostics.worst()[0] < 1.2 and not source.run.diagnostics.divergences
+    unreliable = (
+        isinstance(source, SampledSource)
+        and not source.trusted
+        and source.run.diagnostics.worst()[0] < 1.2
+        and not source.run.diagnostics.divergences
+    )
     return 1.0 if unreliable else float(max(ratios))
 
 
@@ -78,24 +87,41 @@ def _once(exact: Exact, request: Request) -> Fit:
     if exact.unsolved and exact.effort.dimensions < MOST_DIMENSIONS and _in_doubt(exact, run):
         exact = exact.harder(SECOND_OPINION)
     points = exact.with_leaves(run.points, np.random.default_rng([request.seed, 1]))
-    validation = judge({name: x.reshape(len(x), *run.shape) for name, x in run.points.items()}, exact, ALPHA) if exact.solved else None
+    validation = (
+        judge({name: x.reshape(len(x), *run.shape) for name, x in run.points.items()}, exact, ALPHA)
+        if exact.solved
+        else None
+    )
     solved = [name for block, _ in exact.solved for name in block.names]
     unsolved = [name for block, _ in exact.unsolved for name in block.names]
     validated = validation is None or (validation.verdict == "passed" and run.diagnostics.trusted(solved))
     notes: tuple[str, ...] = ()
     if validated or unsolved:
-        trusted = not unsolved or (run.diagnostics.trusted(unsolved) and (validation is None or validation.verdict != "failed"))
+        trusted = not unsolved or (
+            run.diagnostics.trusted(unsolved) and (validation is None or validation.verdict != "failed")
+        )
         source: Source = SampledSource(exact, run, points, validated=validated, trusted=trusted)
         if not trusted:
-            notes += (f"The chains cannot be trusted, so estimates that rest on them are withheld: {', '.join(unsolved)}.",)
+            notes += (
+                f"The chains cannot be trusted, so estimates that rest on them are withheld: {', '.join(unsolved)}.",
+            )
         if not validated:
             notes += (f"The estimates of {', '.join(solved)} are exact, not from the draws.",)
     else:
-        source, notes = ExactSource(exact), ("The draws were not good enough, so the estimates come from the exact posterior.",)
+        source, notes = (
+            ExactSource(exact),
+            ("The draws were not good enough, so the estimates come from the exact posterior.",),
+        )
     return Fit(
-        source=source, request=request, points=points, shape=run.shape, stats=run.trace.stats,
-        diagnostics=run.diagnostics, validation=validation, notes=notes,
-    )  # fmt: skip
+        source=source,
+        request=request,
+        points=points,
+        shape=run.shape,
+        stats=run.trace.stats,
+        diagnostics=run.diagnostics,
+        validation=validation,
+        notes=notes,
+    )
 
 
 def _in_doubt(exact: Exact, run: Run) -> bool:

@@ -26,7 +26,11 @@ COARSE = 0.06
 
 type Ask = Callable[[Law], Numbers]
 
-ASKS: dict[str, Ask] = {"mean": lambda law: law.mean(), "median": lambda law: law.quantile(0.5), "sd": lambda law: law.sd()}
+ASKS: dict[str, Ask] = {
+    "mean": lambda law: law.mean(),
+    "median": lambda law: law.quantile(0.5),
+    "sd": lambda law: law.sd(),
+}
 
 
 class Source(ABC):
@@ -145,7 +149,9 @@ class SampledSource(Source):
             return derived_law(self.exact, quantity)  # type: ignore[return-value]
         if too_large or not (covered or self.trusted):
             return Known(Numbers.withheld(size, Status.TOO_LARGE if too_large else Status.UNRELIABLE))
-        return Chains(quantity.compute(self.points).reshape(size, *self.run.shape), self.run.controls, discrete=quantity.discrete)
+        return Chains(
+            quantity.compute(self.points).reshape(size, *self.run.shape), self.run.controls, discrete=quantity.discrete
+        )
 
     def best_law(self, quantity: Quantity) -> Law:
         return self._truth(quantity) or self.law(quantity)
@@ -171,7 +177,9 @@ class SampledSource(Source):
         if (law := self._truth(quantity)) is None:
             return sampled
         truth = ask(law)
-        held = Numbers(sampled.value, np.fmax(sampled.error, np.abs(sampled.value - truth.value) / 3 + truth.error), sampled.code)
+        held = Numbers(
+            sampled.value, np.fmax(sampled.error, np.abs(sampled.value - truth.value) / 3 + truth.error), sampled.code
+        )
         return held.where(~(held.error <= coarse) | ~np.isfinite(truth.value + sampled.value), truth)
 
     def draws(self, count: int, rng: np.random.Generator, names: frozenset[str] | None = None) -> Points:

@@ -40,13 +40,23 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
         return source.whole
     arrays: dict[str, Array] = {}
     variables = []
-    exact_draws = source.draws(4000, np.random.default_rng(0)) if fit.points is not None and not isinstance(source, SampledSource) else None
+    exact_draws = (
+        source.draws(4000, np.random.default_rng(0))
+        if fit.points is not None and not isinstance(source, SampledSource)
+        else None
+    )
     for number, (name, quantity) in enumerate(source.quantities.items()):
         layout = quantity.layout
-        variables.append({
-            "name": name, "shape": layout.shape, "dims": layout.dims, "free": bool(quantity.variable),
-            "discrete": bool(quantity.discrete), "draws_hold": source.draws_hold(quantity),
-        })  # fmt: skip
+        variables.append(
+            {
+                "name": name,
+                "shape": layout.shape,
+                "dims": layout.dims,
+                "free": bool(quantity.variable),
+                "discrete": bool(quantity.discrete),
+                "draws_hold": source.draws_hold(quantity),
+            }
+        )
         for field in Numbers.__slots__:
             arrays[f"{field}_{number}"] = np.stack([getattr(found[name], field) for found in answers.values()])
         if not isinstance(law := source.best_law(quantity), Chains):
@@ -56,10 +66,17 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
         if fit.diagnostics is not None and name in fit.diagnostics.r_hat:
             arrays[f"mixing_{number}"] = np.stack([getattr(fit.diagnostics, title)[name] for title in _PER_ELEMENT])
     record: dict[str, Any] = {
-        "method": source.method, "description": source.description, "notes": fit.notes, "variables": variables,
-        "answers": list(answers), "statuses": list(STATUSES), "request": fit.request and asdict(fit.request), "shape": fit.shape,
-        "diagnostics": fit.diagnostics and {f.name: getattr(fit.diagnostics, f.name) for f in fields(Diagnostics) if f.name not in _PER_ELEMENT},
-    }  # fmt: skip
+        "method": source.method,
+        "description": source.description,
+        "notes": fit.notes,
+        "variables": variables,
+        "answers": list(answers),
+        "statuses": list(STATUSES),
+        "request": fit.request and asdict(fit.request),
+        "shape": fit.shape,
+        "diagnostics": fit.diagnostics
+        and {f.name: getattr(fit.diagnostics, f.name) for f in fields(Diagnostics) if f.name not in _PER_ELEMENT},
+    }
     try:
         record["evidence"] = asdict(source.evidence())
     except Unavailable as error:
@@ -69,12 +86,23 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
     if (validation := fit.validation) is not None:
         table = validation.table
         record["validation"] = {key: getattr(validation, key) for key in _VERDICT} | {
-            "rows": list(table.index), "columns": list(table.columns), "times": {k: time for k, (_, time) in validation.ranks.items()},
-        }  # fmt: skip
+            "rows": list(table.index),
+            "columns": list(table.columns),
+            "times": {k: time for k, (_, time) in validation.ranks.items()},
+        }
         arrays["validation"], arrays["ranks"] = table.to_numpy(), np.stack([u for u, _ in validation.ranks.values()])
     own = {name: ([f"{name}_axis_{axis}" for axis in range(x.ndim)], x) for name, x in arrays.items()}
-    coords = {dim: list(labels) for q in source.quantities.values() for dim, labels in q.layout.coords.items() if dim not in tree["posterior"].coords}
-    attrs = {"format_version": FORMAT_VERSION, "bayespe_version": version("bayespe"), "record": json.dumps(record, default=lambda x: x.item())}
+    coords = {
+        dim: list(labels)
+        for q in source.quantities.values()
+        for dim, labels in q.layout.coords.items()
+        if dim not in tree["posterior"].coords
+    }
+    attrs = {
+        "format_version": FORMAT_VERSION,
+        "bayespe_version": version("bayespe"),
+        "record": json.dumps(record, default=lambda x: x.item()),
+    }
     return tree.assign(bayespe=xr.DataTree(xr.Dataset(own, coords, attrs)))
 
 
@@ -85,8 +113,9 @@ def write(tree: xr.DataTree, path: str | os.PathLike[str]) -> None:
     tree = tree.map_over_datasets(storable)
     checked = {
         node.path: {name: {"fletcher32": True} for name, x in node.data_vars.items() if x.size and x.ndim}
-        for node in tree.subtree if node.data_vars
-    }  # fmt: skip
+        for node in tree.subtree
+        if node.data_vars
+    }
     with replacing(path) as draft:
         tree.to_netcdf(draft, engine="h5netcdf", encoding=checked)
 
@@ -99,7 +128,9 @@ def read(path: str | os.PathLike[str]) -> Fit:
         if "bayespe" not in tree.children:
             raise InputError(f"{path} is netCDF, but bayespe did not save it. To test its draws, use bayespe.validate.")
         if (found := int(tree["bayespe"].attrs["format_version"])) > FORMAT_VERSION:
-            raise InputError(f"{path} has format version {found}, and this bayespe reads up to {FORMAT_VERSION}. Upgrade bayespe.")
+            raise InputError(
+                f"{path} has format version {found}, and this bayespe reads up to {FORMAT_VERSION}. Upgrade bayespe."
+            )
         return from_tree(tree)
     except InputError:
         raise
@@ -112,8 +143,13 @@ def from_tree(tree: xr.DataTree) -> Fit:
     record, own = source.record, tree["bayespe"]
     diagnostics = validation = None
     if record["diagnostics"]:
-        mixing = {v["name"]: own[f"mixing_{i}"].values for i, v in enumerate(record["variables"]) if f"mixing_{i}" in own}
-        diagnostics = Diagnostics(**{title: {name: x[i] for name, x in mixing.items()} for i, title in enumerate(_PER_ELEMENT)}, **record["diagnostics"])
+        mixing = {
+            v["name"]: own[f"mixing_{i}"].values for i, v in enumerate(record["variables"]) if f"mixing_{i}" in own
+        }
+        diagnostics = Diagnostics(
+            **{title: {name: x[i] for name, x in mixing.items()} for i, title in enumerate(_PER_ELEMENT)},
+            **record["diagnostics"],
+        )
     if found := record.get("validation"):
         import pandas as pd
 
@@ -121,9 +157,13 @@ def from_tree(tree: xr.DataTree) -> Fit:
         ranks = {label: (u, time) for (label, time), u in zip(found["times"].items(), own["ranks"].values, strict=True)}
         validation = Validation(**{key: found[key] for key in _VERDICT}, ranks=ranks, tabulate=lambda: table)
     return Fit(
-        source=source, request=record["request"] and Request(**record["request"]), shape=tuple(record["shape"]),
-        diagnostics=diagnostics, validation=validation, notes=tuple(record["notes"]),
-    )  # fmt: skip
+        source=source,
+        request=record["request"] and Request(**record["request"]),
+        shape=tuple(record["shape"]),
+        diagnostics=diagnostics,
+        validation=validation,
+        notes=tuple(record["notes"]),
+    )
 
 
 class StoredSource(Source):
@@ -133,7 +173,10 @@ class StoredSource(Source):
         super().__init__()
         own = tree["bayespe"]
         self.whole, self.stored_tree, self.record = tree, tree.drop_nodes("bayespe"), json.loads(own.attrs["record"])
-        self.method, codes = self.record["method"], np.array([Status(name).code for name in self.record["statuses"]], np.int8)
+        self.method, codes = (
+            self.record["method"],
+            np.array([Status(name).code for name in self.record["statuses"]], np.int8),
+        )
         coords = {dim: x.values for dim, x in (*tree["posterior"].coords.items(), *own.coords.items())}
         self.quantities, self._answers, self._tables, self._draws = {}, {}, {}, {}
         for number, variable in enumerate(self.record["variables"]):
@@ -142,12 +185,18 @@ class StoredSource(Source):
             layout = Layout(tuple(variable["shape"]), dims, labelled)
             self.quantities[name] = of_variable(name, layout, variable["discrete"])
             value, error, code = (own[f"{field}_{number}"].values for field in Numbers.__slots__)
-            self._answers |= {(key, name): Numbers(value[i], error[i], codes[code[i]]) for i, key in enumerate(self.record["answers"])}
+            self._answers |= {
+                (key, name): Numbers(value[i], error[i], codes[code[i]]) for i, key in enumerate(self.record["answers"])
+            }
             if f"quantiles_{number}" in own:
                 self._tables[name] = own[f"quantiles_{number}"].values
             if variable["draws_hold"] and name in tree["posterior"]:
                 chains = tree["posterior"][name].values
-                self._draws[name] = own[f"draws_{number}"].values if f"draws_{number}" in own else np.moveaxis(chains.reshape(*chains.shape[:2], -1), 2, 0)
+                self._draws[name] = (
+                    own[f"draws_{number}"].values
+                    if f"draws_{number}" in own
+                    else np.moveaxis(chains.reshape(*chains.shape[:2], -1), 2, 0)
+                )
         self._controls = Controls(*own["controls"].values, self.record["lost"]) if "controls" in own else None
 
     @property
@@ -175,7 +224,9 @@ class StoredSource(Source):
     def draws(self, count: int, rng: np.random.Generator, names: frozenset[str] | None = None) -> Points:
         flat = {name: x.reshape(len(x), -1) for name, x in self._draws.items()}
         blank = {name: np.ones((quantity.layout.size, count)) for name, quantity in self.quantities.items()}
-        return blank | {name: x[:, np.linspace(0, x.shape[1], count, endpoint=False).astype(int)] for name, x in flat.items()}
+        return blank | {
+            name: x[:, np.linspace(0, x.shape[1], count, endpoint=False).astype(int)] for name, x in flat.items()
+        }
 
     @property
     def joint_mode(self) -> Mapping[str, Numbers]:

@@ -17,7 +17,13 @@ if TYPE_CHECKING:
 type Columns = Mapping[str, Mapping[str, Numbers]]
 
 MOST_ROWS_SHOWN = 12
-_TITLES = {"nuts": "NUTS", "mcmc": "MCMC", "closed_form": "closed form", "quadrature": "quadrature", "simulation": "simulation"}
+_TITLES = {
+    "nuts": "NUTS",
+    "mcmc": "MCMC",
+    "closed_form": "closed form",
+    "quadrature": "quadrature",
+    "simulation": "simulation",
+}
 
 
 def frame(columns: Columns, labels: "list[str] | pd.Index") -> "pd.DataFrame":
@@ -25,12 +31,27 @@ def frame(columns: Columns, labels: "list[str] | pd.Index") -> "pd.DataFrame":
     import pandas as pd
 
     joined = {title: Numbers.join(list(found.values())) for title, found in columns.items()}
-    table = pd.DataFrame({key: values for title, found in joined.items() for key, values in ((title, found.value), (f"{title}_error", found.error))}, index=labels)
+    table = pd.DataFrame(
+        {
+            key: values
+            for title, found in joined.items()
+            for key, values in ((title, found.value), (f"{title}_error", found.error))
+        },
+        index=labels,
+    )
     combined = np.zeros(len(table), np.int64)
     for found in joined.values():
         combined = combined * len(STATUSES) + np.where(found.code > Status.INTERIOR.code, found.code, 0)
     _, first, which = np.unique(combined, return_index=True, return_inverse=True)
-    notes = ["; ".join(f"{title}: {STATUSES[found.code[row]]}" for title, found in joined.items() if found.code[row] > Status.INTERIOR.code) or "ok" for row in first]
+    notes = [
+        "; ".join(
+            f"{title}: {STATUSES[found.code[row]]}"
+            for title, found in joined.items()
+            if found.code[row] > Status.INTERIOR.code
+        )
+        or "ok"
+        for row in first
+    ]
     table["status"] = np.array(notes, object)[which]
     return table
 
@@ -59,11 +80,18 @@ def cells(columns: Columns, layouts: Mapping[str, Layout]) -> list[list[str]]:
 
 
 def remarks(fit: Fit, columns: Columns) -> list[str]:
-    lines = [("Exact: " if fit.request and index == 0 else "       " if fit.request else "") + line for index, line in enumerate(fit.source.description[:8])]
+    lines = [
+        ("Exact: " if fit.request and index == 0 else "       " if fit.request else "") + line
+        for index, line in enumerate(fit.source.description[:8])
+    ]
     for title, found in columns.items():
-        for status in dict.fromkeys(numbers.status for numbers in found.values() if numbers.status.code > Status.INTERIOR.code):
+        for status in dict.fromkeys(
+            numbers.status for numbers in found.values() if numbers.status.code > Status.INTERIOR.code
+        ):
             if title != "sd" or not any(numbers.status == status for numbers in columns["mean"].values()):
-                lines.append(f"{title} of {', '.join(name for name, numbers in found.items() if numbers.status == status)}: {status.reason}.")
+                lines.append(
+                    f"{title} of {', '.join(name for name, numbers in found.items() if numbers.status == status)}: {status.reason}."
+                )
     if fit.validation is not None:
         lines.append(f"Validation {fit.validation.headline}")
     if fit.diagnostics is not None:
@@ -73,9 +101,18 @@ def remarks(fit: Fit, columns: Columns) -> list[str]:
 
 def aligned(rows: list[list[str]]) -> str:
     widths = [max(len(row[i]) for row in rows if len(row) == len(rows[0])) for i in range(len(rows[0]))]
-    return "\n".join("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip() for row in rows)
+    return "\n".join(
+        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip() for row in rows
+    )
 
 
 def html_table(rows: list[list[str]]) -> str:
-    body = "".join("<tr>" + "".join(f"<{'td' if i and j else 'th'}>{escape(cell)}</{'td' if i and j else 'th'}>" for j, cell in enumerate(row)) + "</tr>" for i, row in enumerate(rows))
+    body = "".join(
+        "<tr>"
+        + "".join(
+            f"<{'td' if i and j else 'th'}>{escape(cell)}</{'td' if i and j else 'th'}>" for j, cell in enumerate(row)
+        )
+        + "</tr>"
+        for i, row in enumerate(rows)
+    )
     return f"<table>{body}</table>"

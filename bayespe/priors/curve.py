@@ -27,7 +27,9 @@ _CHECKS = np.array([-1 + 1e-9, 1 - 1e-9])
 _UNDERFLOW = -600.0
 
 
-def from_density(name: str, f: Any, *, lower: float | None = None, upper: float | None = None, log: bool = False, **kwargs: Any) -> Any:
+def from_density(
+    name: str, f: Any, *, lower: float | None = None, upper: float | None = None, log: bool = False, **kwargs: Any
+) -> Any:
     """Declare a variable whose prior density is proportional to ``f``.
 
     Parameters
@@ -46,7 +48,12 @@ def from_density(name: str, f: Any, *, lower: float | None = None, upper: float 
         return f.to_pymc(name, **kwargs)
     if hasattr(f, "logpdf"):
         low, high = f.support() if callable(f.support) else f.support
-        f, log, lower, upper = f.logpdf, True, low if lower is None else max(low, lower), high if upper is None else min(high, upper)
+        f, log, lower, upper = (
+            f.logpdf,
+            True,
+            low if lower is None else max(low, lower),
+            high if upper is None else min(high, upper),
+        )
     low, high = -np.inf if lower is None else float(lower), np.inf if upper is None else float(upper)
     if not low < high:
         raise InputError(f"The prior of '{name}' needs lower < upper, not {lower} and {upper}.")
@@ -60,11 +67,14 @@ def from_density(name: str, f: Any, *, lower: float | None = None, upper: float 
     start = median if np.isfinite(curve(np.array([median]))[0]) else float(law.centre()[0])
     bounds = [None if np.isinf(end) else end for end in (low, high)]
     return pm.CustomDist(
-        name, logp=logp, dtype="float64",
+        name,
+        logp=logp,
+        dtype="float64",
         random=lambda rng=None, size=None: law.ppf(np.asarray(rng.random(size)), np.zeros((), int)),
         support_point=lambda rv, size: pt.full(() if rv_size_is_none(size) else size, start),
-        default_transform=pm.distributions.transforms.Interval(*bounds) if bounds != [None, None] else None, **kwargs,
-    )  # fmt: skip
+        default_transform=pm.distributions.transforms.Interval(*bounds) if bounds != [None, None] else None,
+        **kwargs,
+    )
 
 
 def _from_table(name: str, table: Any, low: float, high: float, log: bool, kwargs: dict[str, Any]) -> Any:
@@ -77,7 +87,9 @@ def _from_table(name: str, table: Any, low: float, high: float, log: bool, kwarg
     x, y = values[:, np.argsort(values[0])]
     y = np.exp(y - y.max()) if log else y
     if not np.isfinite([x, y]).all() or (y < 0).any() or not y.any() or not (np.diff(x) > 0).all():
-        raise InputError(f"The table for '{name}' needs distinct points, and finite densities that are not negative or all zero.")
+        raise InputError(
+            f"The table for '{name}' needs distinct points, and finite densities that are not negative or all zero."
+        )
     knots = np.unique(np.clip(x, low, high))
     return pm.Interpolated(name, x_points=knots, pdf_points=np.interp(knots, x, y), **kwargs)
 
@@ -86,7 +98,9 @@ def _log_of(name: str, f: Callable[..., Any], log: bool) -> LogDensity:
     def curve(x: Array) -> Array:
         values = on_arrays(f, x)
         if not log and (negative := values < -1e-12 * np.nanmax(np.abs(values), initial=0)).any():
-            raise InputError(f"The density of '{name}' is negative at {x[negative][0]:g}. Give its support, or log=True for a log density.")
+            raise InputError(
+                f"The density of '{name}' is negative at {x[negative][0]:g}. Give its support, or log=True for a log density."
+            )
         values = values if log else np.where(values > 1e-290, np.log(values), -np.inf)
         return np.where(values < np.inf, values, -np.inf)
 
@@ -100,9 +114,13 @@ def _line(curve: LogDensity, low: float, high: float) -> Line:
 def _law(name: str, curve: LogDensity, low: float, high: float) -> Density:
     table = tabulate(_line(curve, low, high))
     if table.diverges.any():
-        raise InputError(f"The density of '{name}' does not integrate toward {(low, high)[int(table.diverges[0].argmax())]:g}. Bound it, or make it fall faster.")
+        raise InputError(
+            f"The density of '{name}' does not integrate toward {(low, high)[int(table.diverges[0].argmax())]:g}. Bound it, or make it fall faster."
+        )
     if not np.isfinite(table.log_total[0]) or table.error[0] > 1e-4:
-        raise InputError(f"The density of '{name}' is zero wherever it was tried, or too rough to integrate. Give lower and upper close to its mass.")
+        raise InputError(
+            f"The density of '{name}' is zero wherever it was tried, or too rough to integrate. Give lower and upper close to its mass."
+        )
     return Density(table.line, table)
 
 
@@ -126,7 +144,22 @@ def _with_tails(curve: LogDensity, low: float, high: float) -> tuple[LogDensity,
         if curve(np.array([last]))[0] > _UNDERFLOW and curve(np.array([last]))[0] > values.max() - 150:
             ends[side] = 0.0 if abs(beyond) < 1e-200 else beyond
         else:
-            tails.append((2 * side - 1, last, _trend(curve, last, ends[side] if near_bound else ends[1 - side] if np.isfinite(ends[1 - side]) and abs(ends[1 - side] - peak) < abs(last - peak) else peak, near_bound)))
+            tails.append(
+                (
+                    2 * side - 1,
+                    last,
+                    _trend(
+                        curve,
+                        last,
+                        ends[side]
+                        if near_bound
+                        else ends[1 - side]
+                        if np.isfinite(ends[1 - side]) and abs(ends[1 - side] - peak) < abs(last - peak)
+                        else peak,
+                        near_bound,
+                    ),
+                )
+            )
 
     def continued(x: Array) -> Array:
         result = curve(x)
@@ -146,15 +179,28 @@ def _trend(curve: LogDensity, last: float, anchor: float, toward_anchor: bool) -
     g = np.linspace(0.7, 1, 24)
     seen = curve(anchor + (last - anchor) * g ** (-1 if toward_anchor else 1))
     g, seen = g[np.isfinite(seen)], seen[np.isfinite(seen)]
-    terms: list[Callable[[Array], Array]] = [np.ones_like, np.log, lambda g: np.log(g) ** 2, np.sqrt, np.asarray, np.square, lambda g: g**3, lambda g: g**4]
+    terms: list[Callable[[Array], Array]] = [
+        np.ones_like,
+        np.log,
+        lambda g: np.log(g) ** 2,
+        np.sqrt,
+        np.asarray,
+        np.square,
+        lambda g: g**3,
+        lambda g: g**4,
+    ]
     fits = []
     for chosen in ([0, 1], [0, 4], [0, 1, 4], [0, 4, 5], [0, 1, 2], [0, 1, 3], [0, 1, 4, 5], [0, 4, 5, 6, 7]):
         design = np.stack([terms[k](g) for k in chosen], axis=1)
         coef = np.linalg.lstsq(design, seen)[0]
-        falls = (np.diff(sum(c * terms[k](np.geomspace(1, 1e20, 200)) for c, k in zip(coef, chosen, strict=True))) < 0).all()
+        falls = (
+            np.diff(sum(c * terms[k](np.geomspace(1, 1e20, 200)) for c, k in zip(coef, chosen, strict=True))) < 0
+        ).all()
         fits.append((max(np.abs(design @ coef - seen).max(), 1e-9) if falls else np.inf, len(fits), chosen, coef))
     _, _, chosen, coef = min(fits)
-    return lambda x: np.nan_to_num(sum(c * terms[k](reach(x)) for c, k in zip(coef, chosen, strict=True)), nan=-np.inf, neginf=-np.inf)
+    return lambda x: np.nan_to_num(
+        sum(c * terms[k](reach(x)) for c, k in zip(coef, chosen, strict=True)), nan=-np.inf, neginf=-np.inf
+    )
 
 
 def _pieces(curve: LogDensity, low: float, high: float, law: Density) -> tuple[Array, Array]:
@@ -178,14 +224,25 @@ def _pieces(curve: LogDensity, low: float, high: float, law: Density) -> tuple[A
         allowed = size * (_TOLERANCE * np.minimum(np.sqrt(size), 1e3) + grain)
         good = (np.abs(coef @ checks.T - values).max(axis=1) <= allowed) & (np.abs(values).max(axis=1) < 1e4 * size)
         unit = law.table.width[0] if np.isinf([low, high]).all() else 0.01
-        tiny = (half < 1e-11 * np.maximum(np.abs(middle), unit)) | (sum(map(len, done)) + 2 * len(start) > _MOST_PIECES) | (depth == 399)
+        tiny = (
+            (half < 1e-11 * np.maximum(np.abs(middle), unit))
+            | (sum(map(len, done)) + 2 * len(start) > _MOST_PIECES)
+            | (depth == 399)
+        )
         coef[~good] = 0
         coef[~good, -1] = np.where(alive.any(axis=1), values.max(axis=1), np.nan)[~good]
         finished = good | tiny | ~alive.any(axis=1)
         done.append(np.column_stack([start, coef])[finished])
-        cut = np.where(stop / start > 4, np.sign(start) * np.sqrt(start * stop), np.where(start / stop > 4, -np.sqrt(start * stop), middle))
+        cut = np.where(
+            stop / start > 4,
+            np.sign(start) * np.sqrt(start * stop),
+            np.where(start / stop > 4, -np.sqrt(start * stop), middle),
+        )
         cut = np.where(np.isfinite(cut) & (cut > start) & (cut < stop), cut, middle)
-        start, stop = np.concatenate([start[~finished], cut[~finished]]), np.concatenate([cut[~finished], stop[~finished]])
+        start, stop = (
+            np.concatenate([start[~finished], cut[~finished]]),
+            np.concatenate([cut[~finished], stop[~finished]]),
+        )
         if not len(start):
             break
     table = np.concatenate(done)

@@ -44,7 +44,9 @@ class EmpiricalBayes:
 
 
 @np.errstate(all="ignore")
-def empirical_bayes(model: Any = None, hyperparameters: Sequence[str] | None = None, *, data: Mapping[str, Any] | None = None) -> EmpiricalBayes:
+def empirical_bayes(
+    model: Any = None, hyperparameters: Sequence[str] | None = None, *, data: Mapping[str, Any] | None = None
+) -> EmpiricalBayes:
     """Fit a hierarchical model's hyperparameters by marginal likelihood, and return the posterior under them.
 
     The model is an ordinary one, in which the hyperparameters are free variables. Their priors are ignored and their
@@ -54,7 +56,9 @@ def empirical_bayes(model: Any = None, hyperparameters: Sequence[str] | None = N
     spec = read(model, data)
     names = list(hyperparameters or [name for name in spec.parameters if not spec.shape(name)])
     if not names or not set(names) < set(spec.parameters) or sum(map(spec.size, names)) > _MOST_HYPERPARAMETERS:
-        raise InputError(f"Name up to {_MOST_HYPERPARAMETERS} hyperparameters among {', '.join(spec.parameters)}, leaving the groups' own variables.")
+        raise InputError(
+            f"Name up to {_MOST_HYPERPARAMETERS} hyperparameters among {', '.join(spec.parameters)}, leaving the groups' own variables."
+        )
     if any(spec.parameters[name].discrete or spec.parameters[name].constraint for name in names):
         raise InputError("Hyperparameters must be continuous, with no constraint other than bounds.")
     support, fixed = find_support(spec), held_fixed(spec, names)
@@ -62,7 +66,16 @@ def empirical_bayes(model: Any = None, hyperparameters: Sequence[str] | None = N
     ends = np.cumsum([spec.size(name) for name in names])[:-1]
 
     def given(x: Array) -> Spec:
-        return replace(fixed, data={**fixed.data, **{name: part.reshape(*spec.shape(name), 1) for name, part in zip(names, np.split(x, ends), strict=True)}})
+        return replace(
+            fixed,
+            data={
+                **fixed.data,
+                **{
+                    name: part.reshape(*spec.shape(name), 1)
+                    for name, part in zip(names, np.split(x, ends), strict=True)
+                },
+            },
+        )
 
     def log_evidence(u: Array) -> float:
         try:
@@ -73,7 +86,9 @@ def empirical_bayes(model: Any = None, hyperparameters: Sequence[str] | None = N
 
     start = to_real(np.concatenate([spec.evaluate.point[name].ravel() for name in names]), lower, upper)
     Exact(given(from_real(start, lower, upper))).require_complete()
-    trusted = np.concatenate([trusted_range(spec, support, Block((name,), spec.factors), name) for name in names], axis=1)
+    trusted = np.concatenate(
+        [trusted_range(spec, support, Block((name,), spec.factors), name) for name in names], axis=1
+    )
     floor, ceiling = to_real(trusted, lower, upper)
     reach = np.where(np.isfinite(lower) | np.isfinite(upper), 30, 1e15)
     limits = np.maximum(floor, start - reach)[None], np.minimum(ceiling - 6 * (ceiling < 200), start + reach)[None]
@@ -82,16 +97,27 @@ def empirical_bayes(model: Any = None, hyperparameters: Sequence[str] | None = N
         height=lambda u, problem: np.array([log_evidence(row) for row in u]), declared=lambda u, problem: from_real(u, lower, upper),
         start=start[None], limits=limits, discrete=np.zeros(len(start), bool), spots=none, kinks=none, cost=np.inf,
     ))[0]  # fmt: skip
-    if found.status.code > Status.BOUNDARY.code or (to_real(found.value, lower, upper) > limits[1][0] - 1)[np.isinf(upper)].any():
+    if (
+        found.status.code > Status.BOUNDARY.code
+        or (to_real(found.value, lower, upper) > limits[1][0] - 1)[np.isinf(upper)].any()
+    ):
         raise Unavailable(
             f"The marginal likelihood has no single maximum in {', '.join(names)}. That happens when the groups differ no more "
             "than chance would make them: pool them, or fit the model with proper priors."
         )
     # On a boundary such as a spread of zero, the posterior is the limit from just inside.
-    u = np.clip(to_real(found.value, lower, upper), np.maximum(limits[0][0], np.where(reach == 30, start - 16, -np.inf)), limits[1][0])
+    u = np.clip(
+        to_real(found.value, lower, upper),
+        np.maximum(limits[0][0], np.where(reach == 30, start - 16, -np.inf)),
+        limits[1][0],
+    )
     u = np.where((found.value > lower) & (found.value < upper), to_real(found.value, lower, upper), u)
-    parts = {name: Numbers(*(np.split(getattr(found, field), ends)[i] for field in Numbers.__slots__)) for i, name in enumerate(names)}
+    parts = {
+        name: Numbers(*(np.split(getattr(found, field), ends)[i] for field in Numbers.__slots__))
+        for i, name in enumerate(names)
+    }
     return EmpiricalBayes(
-        estimate=Estimate(parts, {name: layout_of(spec, name) for name in names}), log_evidence=log_evidence(u),
+        estimate=Estimate(parts, {name: layout_of(spec, name) for name in names}),
+        log_evidence=log_evidence(u),
         posterior=Posterior(solve(given(from_real(u, lower, upper)), None)),
-    )  # fmt: skip
+    )

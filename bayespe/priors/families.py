@@ -38,22 +38,59 @@ FAMILIES = {
     family.name.lower(): family
     for family in (
         Family("Normal", ("mu", "sigma"), stats.norm, lambda m, s: (m, s), np.asarray, (-np.inf, np.inf)),
-        Family("LogNormal", ("mu", "sigma"), lambda m, s: stats.lognorm(s, scale=np.exp(m)), lambda m, s: (m, s), np.log, _POSITIVE),
-        Family("Gamma", ("alpha", "beta"), lambda a, b: stats.gamma(a, scale=1 / b), lambda m, s: (s**-2, s**-2 / np.exp(m)), np.log, _POSITIVE),
-        Family("InverseGamma", ("alpha", "beta"), lambda a, b: stats.invgamma(a, scale=b), lambda m, s: (s**-2, s**-2 * np.exp(m)), np.log, _POSITIVE),
-        Family("Weibull", ("alpha", "beta"), lambda a, b: stats.weibull_min(a, scale=b), lambda m, s: (1 / s, np.exp(m)), np.log, _POSITIVE),
-        Family("Beta", ("alpha", "beta"), stats.beta, lambda m, s: ((1 + np.exp(m)) / s**2, (1 + np.exp(-m)) / s**2), _logit, (0.0, 1.0)),
+        Family(
+            "LogNormal",
+            ("mu", "sigma"),
+            lambda m, s: stats.lognorm(s, scale=np.exp(m)),
+            lambda m, s: (m, s),
+            np.log,
+            _POSITIVE,
+        ),
+        Family(
+            "Gamma",
+            ("alpha", "beta"),
+            lambda a, b: stats.gamma(a, scale=1 / b),
+            lambda m, s: (s**-2, s**-2 / np.exp(m)),
+            np.log,
+            _POSITIVE,
+        ),
+        Family(
+            "InverseGamma",
+            ("alpha", "beta"),
+            lambda a, b: stats.invgamma(a, scale=b),
+            lambda m, s: (s**-2, s**-2 * np.exp(m)),
+            np.log,
+            _POSITIVE,
+        ),
+        Family(
+            "Weibull",
+            ("alpha", "beta"),
+            lambda a, b: stats.weibull_min(a, scale=b),
+            lambda m, s: (1 / s, np.exp(m)),
+            np.log,
+            _POSITIVE,
+        ),
+        Family(
+            "Beta",
+            ("alpha", "beta"),
+            stats.beta,
+            lambda m, s: ((1 + np.exp(m)) / s**2, (1 + np.exp(-m)) / s**2),
+            _logit,
+            (0.0, 1.0),
+        ),
         Family("Cauchy", ("alpha", "beta"), stats.cauchy, lambda m, s: (m, s), np.asarray, (-np.inf, np.inf)),
         Family("Logistic", ("mu", "s"), stats.logistic, lambda m, s: (m, s), np.asarray, (-np.inf, np.inf)),
     )
-}  # fmt: skip
+}
 
 
 def family_named(family: Any, values: Array) -> Family:
     """``family`` is a name, or a class or an instance of PyMC's or PreliZ's."""
     name = family if isinstance(family, str) else getattr(family, "__name__", type(family).__name__)
     if (found := FAMILIES.get(name.lower().replace("_", ""))) is None:
-        raise InputError(f"'{name}' is not a family that can be fitted. These are: {', '.join(f.name for f in FAMILIES.values())}.")
+        raise InputError(
+            f"'{name}' is not a family that can be fitted. These are: {', '.join(f.name for f in FAMILIES.values())}."
+        )
     if len(outside := values[(values <= found.support[0]) | (values >= found.support[1])]):
         raise InputError(f"{outside[0]:g} is outside the support of a {found.name}, which is {found.support}.")
     return found
@@ -78,9 +115,19 @@ class Report:
         return self.components[0]
 
     def __str__(self) -> str:
-        parts = [f"{self.family}({', '.join(f'{key}={value:.6g}' for key, value in part.items())})" for part in self.components]
-        lines = [" + ".join(f"{weight:.3g} {part}" for weight, part in zip(self.weights, parts, strict=True)) if len(parts) > 1 else parts[0]]
-        lines += [f"  {100 * q:g}% quantile: asked {asked:.6g}, achieved {achieved:.6g}" for q, (asked, achieved) in self.quantiles.items()]
+        parts = [
+            f"{self.family}({', '.join(f'{key}={value:.6g}' for key, value in part.items())})"
+            for part in self.components
+        ]
+        lines = [
+            " + ".join(f"{weight:.3g} {part}" for weight, part in zip(self.weights, parts, strict=True))
+            if len(parts) > 1
+            else parts[0]
+        ]
+        lines += [
+            f"  {100 * q:g}% quantile: asked {asked:.6g}, achieved {achieved:.6g}"
+            for q, (asked, achieved) in self.quantiles.items()
+        ]
         return "\n".join(lines + [f"  worth {self.worth:.4g} observations"] if self.worth else lines)
 
 

@@ -14,7 +14,9 @@ _CONJUGATE = ("Beta", "Gamma", "InverseGamma", "Normal")
 _MOST_POINTS = 1000
 
 
-def from_samples(name: str, samples: Any, family: Any = None, *, robust: float = 0.0, max_components: int = 4, **kwargs: Any) -> Any:
+def from_samples(
+    name: str, samples: Any, family: Any = None, *, robust: float = 0.0, max_components: int = 4, **kwargs: Any
+) -> Any:
     """Declare a variable whose prior is a mixture fitted to samples. BIC chooses the number of components.
 
     Parameters
@@ -34,7 +36,9 @@ def from_samples(name: str, samples: Any, family: Any = None, *, robust: float =
     if len(x) < 3 or not np.isfinite(x).all() or x[0] == x[-1]:
         raise InputError(f"The prior of '{name}' needs at least three finite samples that are not all equal.")
     if not 0 <= robust < 1 or max_components < 1:
-        raise InputError(f"robust is a weight from 0 up to 1, and max_components is at least 1; not {robust} and {max_components}.")
+        raise InputError(
+            f"robust is a weight from 0 up to 1, and max_components is at least 1; not {robust} and {max_components}."
+        )
     chosen = family_named(family or ("normal" if x[0] <= 0 else "beta" if x[-1] < 1 else "gamma"), x)
     if chosen.name not in _CONJUGATE:
         raise InputError(f"A mixture's family is one of {', '.join(_CONJUGATE)}, not {chosen.name}.")
@@ -44,24 +48,37 @@ def from_samples(name: str, samples: Any, family: Any = None, *, robust: float =
     _, weights, first, second = min(fits, key=lambda fit: 2 * len(x) * fit[0] + (3 * len(fit[1]) - 1) * np.log(len(x)))
     if robust:
         vague = _vague(chosen, x)
-        weights, first, second = np.append(weights * (1 - robust), robust), np.append(first, vague[0]), np.append(second, vague[1])
+        weights, first, second = (
+            np.append(weights * (1 - robust), robust),
+            np.append(first, vague[0]),
+            np.append(second, vague[1]),
+        )
     laws = chosen.scipy(first, second)
     mean = float(weights @ laws.mean())
-    components = tuple(dict(zip(chosen.parameters, map(float, pair), strict=True)) for pair in zip(first, second, strict=True))
+    components = tuple(
+        dict(zip(chosen.parameters, map(float, pair), strict=True)) for pair in zip(first, second, strict=True)
+    )
     if len(components) == 1:
         variable = chosen.pymc(name, **components[0], **kwargs)
     else:
         variable = pm.Mixture(name, weights, [chosen.pymc.dist(**component) for component in components], **kwargs)
     variable.tag.bayespe_report = Report(
-        family=chosen.name, components=components, weights=tuple(weights.tolist()),
+        family=chosen.name,
+        components=components,
+        weights=tuple(weights.tolist()),
         worth=worth(chosen, mean, float(weights @ (laws.var() + (laws.mean() - mean) ** 2))),
-    )  # fmt: skip
+    )
     return variable
 
 
 def _vague(family: Family, x: Array) -> tuple[float, float]:
     """Uniform for a probability, one event's worth for a rate, and ten times the samples' sd for a location."""
-    return {"Beta": (1.0, 1.0), "Gamma": (1.0, 1 / x.mean()), "InverseGamma": (1.0, 1 / (1 / x).mean()), "Normal": (x.mean(), 10 * x.std())}[family.name]
+    return {
+        "Beta": (1.0, 1.0),
+        "Gamma": (1.0, 1 / x.mean()),
+        "InverseGamma": (1.0, 1 / (1 / x).mean()),
+        "Normal": (x.mean(), 10 * x.std()),
+    }[family.name]
 
 
 @np.errstate(all="ignore")
@@ -77,13 +94,28 @@ def _fit(family: Family, x: Array, count: int) -> tuple[float, Array, Array, Arr
 
     def cost(theta: Array) -> float:
         weights, first, second = unpack(theta)
-        return float(np.nan_to_num(-np.logaddexp.reduce(np.log(weights) + _LOGPDF[family.name](x[:, None], first, second), axis=1).mean(), nan=1e10, posinf=1e10))
+        return float(
+            np.nan_to_num(
+                -np.logaddexp.reduce(np.log(weights) + _LOGPDF[family.name](x[:, None], first, second), axis=1).mean(),
+                nan=1e10,
+                posinf=1e10,
+            )
+        )
 
     # Side by side, and one within another. The floor on the widths keeps a component from collapsing onto ties.
     parts = np.array_split(z, count)
-    starts = [[[0] * count, [p.mean() for p in parts], [np.log(p.std() + 0.05) for p in parts]], [[0] * count, [np.median(z)] * count, np.linspace(-1, 0.5, count)]]
+    starts = [
+        [[0] * count, [p.mean() for p in parts], [np.log(p.std() + 0.05) for p in parts]],
+        [[0] * count, [np.median(z)] * count, np.linspace(-1, 0.5, count)],
+    ]
     bounds = [(-6, 6)] * count + [(None, None)] * count + [(np.log(max(0.01, 1 / len(x))), 3)] * count
-    best = min((optimize.minimize(cost, np.ravel(start), method="L-BFGS-B", bounds=bounds, options={"maxiter": 200}) for start in starts), key=lambda fit: fit.fun)
+    best = min(
+        (
+            optimize.minimize(cost, np.ravel(start), method="L-BFGS-B", bounds=bounds, options={"maxiter": 200})
+            for start in starts
+        ),
+        key=lambda fit: fit.fun,
+    )
     weights, first, second = unpack(best.x)
     order = np.argsort(-weights)
     return best.fun, weights[order], first[order], second[order]

@@ -30,7 +30,9 @@ def from_quantiles(name: str, quantiles: Mapping[float, float], family: Any = No
         raise InputError(f"The prior of '{name}' needs at least two quantiles, as in {{0.05: 1.0, 0.95: 9.0}}.")
     q, x = np.array(sorted(quantiles.items()), float).T
     if not ((q > 0) & (q < 1)).all() or not (np.diff(x) > 0).all() or not np.isfinite(x).all():
-        raise InputError(f"The quantiles of '{name}' need probabilities between 0 and 1, and finite values that rise with them.")
+        raise InputError(
+            f"The quantiles of '{name}' need probabilities between 0 and 1, and finite values that rise with them."
+        )
     chosen = family_named(family or ("gamma" if (x > 0).all() else "normal"), x)
     # PreliZ's own searches start from fixed values and fail in small units; this one is free of units.
     width, centre = np.polyfit(special.ndtri(q), chosen.link(x), 1)
@@ -39,16 +41,23 @@ def from_quantiles(name: str, quantiles: Mapping[float, float], family: Any = No
         return chosen.natural(centre + width * z[0], width * np.exp(z[1]))
 
     def misfit(z: np.ndarray) -> np.ndarray:
-        return np.nan_to_num(chosen.link(chosen.scipy(*natural(z)).ppf(q)) - chosen.link(x), nan=1e6, posinf=1e6, neginf=-1e6) / width
+        return (
+            np.nan_to_num(
+                chosen.link(chosen.scipy(*natural(z)).ppf(q)) - chosen.link(x), nan=1e6, posinf=1e6, neginf=-1e6
+            )
+            / width
+        )
 
     with np.errstate(all="ignore"):
         fits = [optimize.least_squares(misfit, [0, start], xtol=1e-14, ftol=1e-14, gtol=1e-14) for start in (0, -1)]
     values = natural(min(fits, key=lambda fit: fit.cost).x)
     law, parameters = chosen.scipy(*values), dict(zip(chosen.parameters, map(float, values), strict=True))
     found = Report(
-        family=chosen.name, components=(parameters,), worth=worth(chosen, float(law.mean()), float(law.var())),
+        family=chosen.name,
+        components=(parameters,),
+        worth=worth(chosen, float(law.mean()), float(law.var())),
         quantiles={float(p): (float(asked), float(law.ppf(p))) for p, asked in zip(q, x, strict=True)},
-    )  # fmt: skip
+    )
     if np.abs(law.cdf(x) - q).max() > 0.02:
         warnings.warn(f"No {chosen.name} has the quantiles stated for '{name}'. The nearest is {found}", stacklevel=2)
     variable = chosen.pymc(name, **parameters, **kwargs)

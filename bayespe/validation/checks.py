@@ -32,7 +32,9 @@ class Checks:
 
     @classmethod
     def of(cls, kind: object, element: Array, seen: Array, expected: object, p: Array, other: object = -1) -> "Checks":
-        return cls(*(np.ravel(x) for x in np.broadcast_arrays(np.asarray(kind, "U12"), element, other, seen, expected, p)))  # type: ignore[arg-type]
+        return cls(
+            *(np.ravel(x) for x in np.broadcast_arrays(np.asarray(kind, "U12"), element, other, seen, expected, p))
+        )  # type: ignore[arg-type]
 
     @classmethod
     def join(cls, parts: list["Checks"]) -> "Checks":
@@ -54,19 +56,35 @@ def marginal_checks(u: Array, first: int) -> tuple[Checks, Array, Array]:
     """For u of shape (element, chain, draw). Also the autocorrelation times of location and spread, and R-hat."""
     z, v, draws = scores(u), 2 * u - 1, u[0].size
     square = v * v
-    polynomials = [3**0.5 * v, 5**0.5 / 2 * (3 * square - 1), 7**0.5 / 2 * v * (5 * square - 3), 3 / 8 * ((35 * square - 30) * square + 3)]
-    functions = np.stack([z, z * z, *polynomials, u < TAIL, u > 1 - TAIL, np.abs(v) > 1 - TAIL, u < 0.1, u > 0.9], dtype=np.float32)
+    polynomials = [
+        3**0.5 * v,
+        5**0.5 / 2 * (3 * square - 1),
+        7**0.5 / 2 * v * (5 * square - 3),
+        3 / 8 * ((35 * square - 30) * square + 3),
+    ]
+    functions = np.stack(
+        [z, z * z, *polynomials, u < TAIL, u > 1 - TAIL, np.abs(v) > 1 - TAIL, u < 0.1, u > 0.9], dtype=np.float32
+    )
     mean, (time, lags) = functions.mean(axis=(2, 3), dtype=float), chains.autocorrelation_time(functions)
     # A tail's autocorrelation is at least that of the region next to it, which is far better estimated.
     for tail, beside in ((6, [1, 9]), (7, [1, 10]), (8, [1, 9, 10])):
-        time[tail], lags[tail] = TAIL_CAUTION * np.maximum(time[[tail, *beside]].max(axis=0), 1), lags[[tail, *beside]].max(axis=0)
+        time[tail], lags[tail] = (
+            TAIL_CAUTION * np.maximum(time[[tail, *beside]].max(axis=0), 1),
+            lags[[tail, *beside]].max(axis=0),
+        )
     effective = draws / time
     score = np.vstack([
         plain_score(mean[0], 0, 1, effective[0]), positive_score(mean[1], 1, 2, effective[1]),
         plain_score(mean[2:6], 0, 1, effective[2:6]), count_score(mean[6:9], TAIL, effective[6:9]),
     ])  # fmt: skip
     expected = np.array([0, 1, 0, 0, 0, 0, TAIL, TAIL, TAIL])[:, None]
-    checks = Checks.of(np.array(MARGINAL_KINDS)[:, None], first + np.arange(len(u)), mean[:9], expected, p_value(score, lags[:9], draws))
+    checks = Checks.of(
+        np.array(MARGINAL_KINDS)[:, None],
+        first + np.arange(len(u)),
+        mean[:9],
+        expected,
+        p_value(score, lags[:9], draws),
+    )
     return checks, time[:2].T, np.fmax(chains.rhat(z), chains.rhat(np.abs(z)))
 
 
@@ -117,7 +135,11 @@ def dependence_checks(u: Array, exact: Exact, laws: Mapping[str, Density]) -> Ch
     size, draws = len(u), u[0].size
     group, reference, weights = _reference(exact, laws, draws)
     row = np.where(group >= 0, np.cumsum(group >= 0) - 1, 0)
-    i, j = np.triu_indices(size, 1) if size <= 17 else (np.arange(min(size - 1, _MOST_PAIRS)), np.arange(1, min(size, _MOST_PAIRS + 1)))
+    i, j = (
+        np.triu_indices(size, 1)
+        if size <= 17
+        else (np.arange(min(size - 1, _MOST_PAIRS)), np.arange(1, min(size, _MOST_PAIRS + 1)))
+    )
     flat = (reference * np.sqrt(weights)).reshape(len(reference), weights.size)
     correlation = flat @ flat.T / weights.size
     if size > 17 and len(reference) > 1:

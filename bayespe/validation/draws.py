@@ -28,14 +28,20 @@ def arrange_for(draws: Any, spec: Spec, names: list[str]) -> dict[str, Array]:
         raise InputError(f"Draws must be a DataTree, a Dataset or a dict of arrays, not a {type(draws).__name__}.")
     for name in names:
         if name not in draws:
-            raise InputError(f"The draws lack the variable '{name}'. They have: {', '.join(map(str, draws)) or 'nothing'}.")
+            raise InputError(
+                f"The draws lack the variable '{name}'. They have: {', '.join(map(str, draws)) or 'nothing'}."
+            )
     for name in draws:
         if name not in spec.parameters and name not in spec.deterministics and not str(name).endswith("__"):
-            raise InputError(f"The draws have a variable '{name}', which the model lacks. It has: {', '.join(spec.parameters)}.")
+            raise InputError(
+                f"The draws have a variable '{name}', which the model lacks. It has: {', '.join(spec.parameters)}."
+            )
     arrays = {name: _checked(name, draws[name], spec) for name in names}
     for name, x in arrays.items():
         if x.shape[1:] != arrays[names[0]].shape[1:]:
-            raise InputError(f"'{name}' has {x.shape[1:]} chains and draws, but '{names[0]}' has {arrays[names[0]].shape[1:]}.")
+            raise InputError(
+                f"'{name}' has {x.shape[1:]} chains and draws, but '{names[0]}' has {arrays[names[0]].shape[1:]}."
+            )
     return arrays
 
 
@@ -44,7 +50,11 @@ def _checked(name: str, values: Any, spec: Spec) -> Array:
     if isinstance(values, xr.DataArray) and {"chain", "draw"} <= set(values.dims):
         values = values.transpose("chain", "draw", *(layout.dims if set(layout.dims) <= set(values.dims) else [...]))
         for dim, labels in layout.coords.items():
-            if dim in values.coords and sorted(map(str, labels)) == sorted(map(str, values[dim].values)) and len(set(labels)) == len(labels):
+            if (
+                dim in values.coords
+                and sorted(map(str, labels)) == sorted(map(str, values[dim].values))
+                and len(set(labels)) == len(labels)
+            ):
                 values = values.isel({dim: [list(map(str, values[dim].values)).index(str(label)) for label in labels]})
     try:
         x = np.asarray(values, float)
@@ -52,7 +62,9 @@ def _checked(name: str, values: Any, spec: Spec) -> Array:
         raise InputError(f"The draws of '{name}' are not an array of numbers.") from None
     if x.ndim != len(shape) + 2 or x.shape[2:] != shape or x.shape[1] < _FEWEST_DRAWS or not len(x):
         wanted = ", ".join(["chain", "draw", *map(str, shape)])
-        raise InputError(f"The draws of '{name}' have shape {x.shape}, but should have ({wanted}), with at least {_FEWEST_DRAWS} draws.")
+        raise InputError(
+            f"The draws of '{name}' have shape {x.shape}, but should have ({wanted}), with at least {_FEWEST_DRAWS} draws."
+        )
     for chain, draw, *_ in np.argwhere(np.isnan(x))[:1]:
         raise InputError(f"The draws of '{name}' contain NaN, first in chain {chain} at draw {draw}.")
     return np.moveaxis(x.reshape(*x.shape[:2], -1), 2, 0)

@@ -13,7 +13,15 @@ from bayespe.inference.exact import Exact
 from bayespe.labels import Layout, layout_of
 from bayespe.laws.density import Density
 from bayespe.numbers import Array
-from bayespe.validation.checks import Checks, dependence_checks, marginal_checks, scores, uniform, valleys, weight_checks
+from bayespe.validation.checks import (
+    Checks,
+    dependence_checks,
+    marginal_checks,
+    scores,
+    uniform,
+    valleys,
+    weight_checks,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,7 +59,9 @@ class Validation:
 
     @property
     def headline(self) -> str:
-        reach = f"a shift of {self.detectable_shift:.2g} sd or an sd off by {100 * self.detectable_scale:.2g}% would show"
+        reach = (
+            f"a shift of {self.detectable_shift:.2g} sd or an sd off by {100 * self.detectable_scale:.2g}% would show"
+        )
         detail = reach if self.verdict == "passed" else "; ".join(self.findings[:3])
         return f"{self.verdict} (p = {self.p_value:.2g}): {detail}"
 
@@ -81,12 +91,24 @@ def judge(draws: Mapping[str, Array], exact: Exact, alpha: float) -> Validation:
     shape = draws[next(iter(laws))].shape[1:]
     layouts = {name: layout_of(exact.spec, name) for name in laws}
     labels = [label for name, layout in layouts.items() for label in layout.labels(name)]
-    u = np.concatenate([uniform(law, draws[name].reshape(law.size, -1) * 1.0, rng) for name, law in laws.items()]).reshape(-1, *shape)
+    u = np.concatenate(
+        [uniform(law, draws[name].reshape(law.size, -1) * 1.0, rng) for name, law in laws.items()]
+    ).reshape(-1, *shape)
     step = max(1, 2**19 // u[0].size)
     parts, times, r_hats = zip(*(marginal_checks(u[i : i + step], i) for i in range(0, len(u), step)), strict=True)
     firsts = np.cumsum([0, *(law.size for law in laws.values())])
-    cuts = [(first + element, level) for first, law in zip(firsts, laws.values(), strict=False) for element, level in valleys(law)]
-    checks = Checks.join([*parts, *([weight_checks(u, cuts)] if cuts else []), *([dependence_checks(u, exact, laws)] if len(u) > 1 else [])])
+    cuts = [
+        (first + element, level)
+        for first, law in zip(firsts, laws.values(), strict=False)
+        for element, level in valleys(law)
+    ]
+    checks = Checks.join(
+        [
+            *parts,
+            *([weight_checks(u, cuts)] if cuts else []),
+            *([dependence_checks(u, exact, laws)] if len(u) > 1 else []),
+        ]
+    )
     time, r_hat = np.concatenate(times), np.nan_to_num(np.concatenate(r_hats), nan=np.inf)
     ess = np.where(np.isfinite(r_hat), u[0].size / time.max(axis=1), 1.0)
     adjusted = np.minimum(np.nan_to_num(checks.p, nan=1.0) * len(checks.p), 1)
@@ -106,15 +128,26 @@ def judge(draws: Mapping[str, Array], exact: Exact, alpha: float) -> Validation:
     elif r_hat.max() > 1.05 or ess.min() < LEAST_ESS:
         worst = int(r_hat.argmax() if r_hat.max() > 1.05 else ess.argmin())
         trouble = f"are stuck or disagree (R-hat {r_hat[worst]:.2f})" if r_hat.max() > 1.05 else "are too short to tell"
-        verdict, findings = "inconclusive", [f"the chains of {labels[worst]} {trouble}: ESS {ess[worst]:.0f}, and {LEAST_ESS} is needed"]
+        verdict, findings = (
+            "inconclusive",
+            [f"the chains of {labels[worst]} {trouble}: ESS {ess[worst]:.0f}, and {LEAST_ESS} is needed"],
+        )
     else:
         verdict = "passed"
     reach = (special.ndtri(0.95) - special.ndtri(alpha / len(checks.p) / 2)) * np.sqrt(time.max(axis=0) / u[0].size)
     return Validation(
-        verdict=verdict, p_value=p, alpha=alpha, findings=findings, tabulate=tabulate,
-        detectable_shift=float(reach[0]), detectable_scale=float(reach[1] / np.sqrt(2)),
-        ranks={labels[i]: (u[i].ravel(), float(time[i].max())) for i in np.sort(np.argsort(own_p, kind="stable")[:_PLOTTED])},
-    )  # fmt: skip
+        verdict=verdict,
+        p_value=p,
+        alpha=alpha,
+        findings=findings,
+        tabulate=tabulate,
+        detectable_shift=float(reach[0]),
+        detectable_scale=float(reach[1] / np.sqrt(2)),
+        ranks={
+            labels[i]: (u[i].ravel(), float(time[i].max()))
+            for i in np.sort(np.argsort(own_p, kind="stable")[:_PLOTTED])
+        },
+    )
 
 
 def _outside(draws: Mapping[str, Array], exact: Exact, layouts: Mapping[str, Layout]) -> list[str]:
@@ -128,10 +161,14 @@ def _outside(draws: Mapping[str, Array], exact: Exact, layouts: Mapping[str, Lay
             rows = x.reshape(-1, layout.shape[-1], count)
             bad |= np.broadcast_to(np.abs(rows.sum(axis=1, keepdims=True) - 1) > 1e-4, rows.shape).reshape(x.shape)
         for element in np.flatnonzero(bad.any(axis=1))[:1]:
-            found.append(f"{bad[element].sum()} draws of {layout.labels(name)[element]} are outside its support, such as {x[element][bad[element]][0]:g}")
+            found.append(
+                f"{bad[element].sum()} draws of {layout.labels(name)[element]} are outside its support, such as {x[element][bad[element]][0]:g}"
+            )
     for (a, i), (b, j) in sorted(support.ordered):
         if a in layouts and b in layouts and (wrong := (draws[a][i] > draws[b][j]).sum()):
-            found.append(f"{wrong} draws are outside the support: {layouts[a].labels(a)[i]} exceeds {layouts[b].labels(b)[j]}")
+            found.append(
+                f"{wrong} draws are outside the support: {layouts[a].labels(a)[i]} exceeds {layouts[b].labels(b)[j]}"
+            )
     return found
 
 
@@ -139,13 +176,22 @@ def _findings(checks: Checks, failed: Array, labels: list[str], u: Array) -> lis
     """The plainest description of each element that failed, the worst first."""
     plainness = {"mode weight": 0, "location": 1, "spread": 1, "centre": 2, "width": 2}
     chosen: dict[int, int] = {}
-    for test in sorted(failed, key=lambda test: (plainness.get(checks.kind[test], 3), checks.other[test] >= 0, checks.p[test])):
+    for test in sorted(
+        failed, key=lambda test: (plainness.get(checks.kind[test], 3), checks.other[test] >= 0, checks.p[test])
+    ):
         chosen.setdefault(int(checks.element[test]), test)
-    return [_describe(checks, test, labels, u) for test in sorted(chosen.values(), key=lambda test: checks.p[test])[:20]]
+    return [
+        _describe(checks, test, labels, u) for test in sorted(chosen.values(), key=lambda test: checks.p[test])[:20]
+    ]
 
 
 def _describe(checks: Checks, test: int, labels: list[str], u: Array) -> str:
-    kind, name, seen, expected = checks.kind[test], labels[checks.element[test]], checks.seen[test], checks.expected[test]
+    kind, name, seen, expected = (
+        checks.kind[test],
+        labels[checks.element[test]],
+        checks.seen[test],
+        checks.expected[test],
+    )
     z = scores(u[checks.element[test]])
     shift, ratio = z.mean(), z.std()
     place = f"mean of {name} is {abs(shift):.2g} sd too {'high' if shift > 0 else 'low'}"
@@ -165,12 +211,18 @@ def _describe(checks: Checks, test: int, labels: list[str], u: Array) -> str:
     return f"the shape of {name} is wrong: " + ("it is skewed" if kind == "skew" else "it is too peaked or too flat")
 
 
-def _table(draws: Mapping[str, Array], laws: Mapping[str, Density], labels: list[str], extra: dict[str, Array]) -> "pd.DataFrame":
+def _table(
+    draws: Mapping[str, Array], laws: Mapping[str, Density], labels: list[str], extra: dict[str, Array]
+) -> "pd.DataFrame":
     import pandas as pd
 
     x = np.concatenate([draws[name].reshape(law.size, -1) for name, law in laws.items()])
     columns = {}
-    for title, ask, sampled in (("mean", lambda law: law.mean(), np.mean), ("median", lambda law: law.quantile(0.5), np.median), ("sd", lambda law: law.sd(), np.std)):
+    for title, ask, sampled in (
+        ("mean", lambda law: law.mean(), np.mean),
+        ("median", lambda law: law.quantile(0.5), np.median),
+        ("sd", lambda law: law.sd(), np.std),
+    ):
         columns[f"exact_{title}"] = np.concatenate([ask(law).value for law in laws.values()])
         columns[f"sampled_{title}"] = sampled(x, axis=1)
     return pd.DataFrame(columns | extra, index=labels)
