@@ -57,7 +57,8 @@ def many():
 
     theirs, own = timed(by_hand), timed(ours)
     print(
-        f"1,000,000 conjugate groups in 5,000,000 rows: {own:.2f} s, and by hand {theirs:.2f} s: {own / theirs:.2f} times as long (target 2)"
+        f"1,000,000 conjugate groups in 5,000,000 rows: {own:.2f} s, and by hand {theirs:.2f} s: {own / theirs:.2f} "
+        "times as long (target 2)"
     )
     datasets, estimates = {seed: workloads.four_data(seed) for seed in range(1000)}, speed.peer("diag")
     model = workloads.four(datasets[0])
@@ -72,7 +73,8 @@ def many():
 
     theirs, own = 50 * timed(loop, 1), timed(lambda: bpe.fit_many(model, datasets, seed=1, progress=False), 1)
     print(
-        f"1000 data sets, 4 parameters: {own:.1f} s, and in a loop {theirs:.0f} s (from 20): {theirs / own:.1f} times faster (target 15)"
+        f"1000 data sets, 4 parameters: {own:.1f} s, and in a loop {theirs:.0f} s (from 20): {theirs / own:.1f} times "
+        "faster (target 15)"
     )
     for count in (30, 300):
         tracemalloc.start()
@@ -219,7 +221,8 @@ def commands():
         *((f"bayespe {line}", ["-m", "bayespe", *line.split()]) for line in lines),
     ]:
         print(
-            f"| `{title}` | {timed(lambda a=arguments: subprocess.run([sys.executable, *a], cwd=folder, check=True, capture_output=True)):.2f} |",
+            f"| `{title}` | "
+            f"{timed(lambda a=arguments: subprocess.run([sys.executable, *a], cwd=folder, check=True, capture_output=True)):.2f} |",
             flush=True,
         )
 

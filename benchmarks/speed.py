@@ -125,7 +125,8 @@ def repeated(only, scale):
                 if scale > 1:
                     small, large = (spawn(cache, *sides[1], [1, 2, 3], size) for size in (1, scale))
                     print(
-                        f"| {title}, {scale} times the size | | {min(small['times']):.3f} s to {min(large['times']):.3f} s | | | {small['mb']:.0f} MB to {large['mb']:.0f} MB |"
+                        f"| {title}, {scale} times the size | | {min(small['times']):.3f} s to "
+                        f"{min(large['times']):.3f} s | | | {small['mb']:.0f} MB to {large['mb']:.0f} MB |"
                     )
                     continue
                 for case, seed in (("empty cache", 1), ("new process, new data", 2)) if number < 2 else ():
@@ -149,7 +150,8 @@ def posteriordb(folder, seeds):
     with open(f"{folder}/reference.json") as file:
         names = list(json.load(file))
     print(
-        "\n| Posterior | Peer | bayespe | Ratio | Mean's error: smaller by | Median's | Stated / real error | Farthest from the reference |"
+        "\n| Posterior | Peer | bayespe | Ratio | Mean's error: smaller by | Median's | Stated / real error | "
+        "Farthest from the reference |"
     )
     print("| --- " * 8 + "|")
     ratios = []
@@ -169,7 +171,8 @@ def posteriordb(folder, seeds):
                 np.abs(found[:, :2] - own["truth"]).max(),
             )
             print(
-                f"| {name.split('-')[1]} | {their_time:.2f} s | {own_time:.3f} s | {ratios[-1][0]:.1f}x | {ratios[-1][1]:.0f}x | {ratios[-1][2]:.1f}x | {honesty[0]:.2f}, {honesty[1]:.2f} | {off:.3f} sd |",
+                f"| {name.split('-')[1]} | {their_time:.2f} s | {own_time:.3f} s | {ratios[-1][0]:.1f}x | "
+                f"{ratios[-1][1]:.0f}x | {ratios[-1][2]:.1f}x | {honesty[0]:.2f}, {honesty[1]:.2f} | {off:.3f} sd |",
                 flush=True,
             )
     print(

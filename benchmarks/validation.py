@@ -69,7 +69,8 @@ def alarms(runs):
         )
     print(f"| All | {total['runs']} | {total['failed']} | {total['inconclusive']} | {total[True]} |")
     print(
-        f"\nAt a rate of 0.001, so many failures or more have a chance of {stats.binom.sf(total['failed'] - 1, total['runs'], 0.001):.2f}.\n"
+        "\nAt a rate of 0.001, so many failures or more have a chance of "
+        f"{stats.binom.sf(total['failed'] - 1, total['runs'], 0.001):.2f}.\n"
     )
 
 

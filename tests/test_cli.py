@@ -191,7 +191,8 @@ def test_validate_reads_each_format(run):
         rows = "\n".join(",".join(map(str, [-1, *row])) for row in chain)
         with open(f"stan{number}.csv", "w") as file:
             file.write(
-                f"# model = m\nlp__,p.1,p.2,p.3,p.4\n0,9,9,9,9\n# Adaptation terminated\n# Step size = 1\n{rows}\n# Elapsed\n"
+                f"# model = m\nlp__,p.1,p.2,p.3,p.4\n0,9,9,9,9\n# Adaptation terminated\n# Step size = 1\n{rows}\n# "
+                "Elapsed\n"
             )
     plain = pd.DataFrame(draws.reshape(-1, 4), columns=[f"p[{i}]" for i in range(4)]).assign(
         chain=np.repeat([0, 1], 1500)

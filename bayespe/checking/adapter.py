@@ -86,7 +86,8 @@ class Sampler:
         u = u[..., None] if u.ndim == 2 and space.dim == 1 else u
         if u.ndim != 3 or u.shape[2] != space.dim:
             raise InputError(
-                f"The sampler must return an array of shape ({'chain, ' * together}draw, {space.dim}), not {u.shape[not together :]}."
+                f"The sampler must return an array of shape ({'chain, ' * together}draw, {space.dim}), not "
+                f"{u.shape[not together :]}."
             )
         points = space.constrain(u.reshape(-1, space.dim))
         return arrange_for(

@@ -144,7 +144,8 @@ def _judged(results: list[Array | str], labels: list[str], alpha: float) -> Cali
     p = np.minimum(np.min(tests, axis=0) * len(tests) * len(labels), 1)
     table = pd.DataFrame({"bias": -z.mean(axis=0), "sd_ratio": 1 / z.std(axis=0).clip(1e-9), "p_value": p}, labels)
     findings = [
-        f"The draws of {name} are off by {row.bias:+.2f} sd, and their sd is about {row.sd_ratio:.2f} times the right one."
+        f"The draws of {name} are off by {row.bias:+.2f} sd, and their sd is about {row.sd_ratio:.2f} times the right "
+        "one."
         for name, row in table[p < alpha].head(10).iterrows()
     ]
     weak = count < _FEWEST_SIMULATIONS or len(lost) > 0.1 * count

@@ -66,7 +66,8 @@ def _chains(path: str, spec: Spec, decimal: str | None, ignore_extra: bool) -> l
             ignore_extra or key(title).lstrip(".") in _BOOKKEEPING or name.endswith("__") or name in spec.deterministics
         ):
             raise InputError(
-                f"{path} has a variable '{name}', which the model lacks. It has: {', '.join(spec.parameters)}. To pass over it, add --ignore-extra."
+                f"{path} has a variable '{name}', which the model lacks. It has: {', '.join(spec.parameters)}. To "
+                "pass over it, add --ignore-extra."
             )
     for name in spec.parameters:
         if name not in columns and not name.endswith("_unobserved"):
@@ -91,5 +92,6 @@ def _variable(table: Table, name: str, layout: Layout, found: dict[tuple[str, ..
                 raise InputError(f"{table.where(found[indices[column]], row)}: the draw of '{name}' is missing or NaN.")
             return values.reshape(len(values), *layout.shape)
     raise InputError(
-        f"'{name}' has the shape {layout.shape} in the model, which its {len(found)} column(s) in {table.path} do not match."
+        f"'{name}' has the shape {layout.shape} in the model, which its {len(found)} column(s) in {table.path} do not "
+        "match."
     )

@@ -73,7 +73,8 @@ class Inputs:
         model, left_out = self.complete(self.values)
         if len(left_out):
             self.notes.append(
-                f"{len(left_out)} row(s) with a missing value were left out, the first being row {self.table.cells.index[left_out[0]]}."
+                f"{len(left_out)} row(s) with a missing value were left out, the first being row "
+                f"{self.table.cells.index[left_out[0]]}."
             )
         return model
 
@@ -113,7 +114,8 @@ class Inputs:
             for row in known[x[known] != np.rint(x[known])][:1] if x.dtype.kind == "f" else ():
                 if any(np.array_equal(other, np.trunc(x[known])) for other in counts):
                     raise InputError(
-                        f"{self._where(name, rows[row] if name in values else row)}: {x[row]:g} is not a whole number, and the model takes it as a count."
+                        f"{self._where(name, rows[row] if name in values else row)}: {x[row]:g} is not a whole "
+                        "number, and the model takes it as a count."
                     )
         try:
             find_support(spec)
@@ -164,7 +166,8 @@ def gather(options: argparse.Namespace) -> Inputs:
             else ""
         )
         raise InputError(
-            f"The model needs '{name}'.{found} Give it with {'--column ' + name + '=COLUMN' if inputs.table else 'a data file'} or --set {name}=VALUE."
+            f"The model needs '{name}'.{found} Give it with "
+            f"{'--column ' + name + '=COLUMN' if inputs.table else 'a data file'} or --set {name}=VALUE."
         )
     return inputs
 

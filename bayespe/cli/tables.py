@@ -105,7 +105,8 @@ class Table:
         if (seen == ",") == (self.delimiter == ";"):
             return seen
         raise InputError(
-            f"{self.where(column, row)}: the '{seen}' in {text.iloc[row]!r} may mark decimals or thousands. Say which with --decimal . or --decimal ,"
+            f"{self.where(column, row)}: the '{seen}' in {text.iloc[row]!r} may mark decimals or thousands. Say which "
+            "with --decimal . or --decimal ,"
         )
 
     def refuse_totals(self, columns: Collection[str]) -> None:
@@ -119,7 +120,8 @@ class Table:
                 )
                 if once and any(self.text(column).iloc[row] for column in columns):
                     raise InputError(
-                        f"{self.path}, row {self.cells.index[row]}: '{cell}' looks like a summary and not an observation. Delete or rename that row."
+                        f"{self.path}, row {self.cells.index[row]}: '{cell}' looks like a summary and not an "
+                        "observation. Delete or rename that row."
                     )
 
 
@@ -134,7 +136,8 @@ def checked_path(path: str) -> Path:
         raise InputError(f"There is no file {path}.")
     if file.stat().st_size > LARGEST_FILE:
         raise InputError(
-            f"{path} has {file.stat().st_size / 1e6:.0f} MB, and the limit is {LARGEST_FILE / 1e6:.0f} MB. Pass larger data as arrays, from Python."
+            f"{path} has {file.stat().st_size / 1e6:.0f} MB, and the limit is {LARGEST_FILE / 1e6:.0f} MB. Pass "
+            "larger data as arrays, from Python."
         )
     return file
 
@@ -231,7 +234,8 @@ def _table(path: str, rows: list[list[object]], header: int, delimiter: str | No
     filled = cells.apply(lambda column: column.astype(str).str.strip() != "") if len(cells) else cells.astype(bool)
     for row in cells.index[filled.iloc[:, len(headers) :].any(axis=1)][:1]:
         raise InputError(
-            f"{path}, row {row} has more cells than the header. If commas mark decimals, separate the columns by semicolons."
+            f"{path}, row {row} has more cells than the header. If commas mark decimals, separate the columns by "
+            "semicolons."
         )
     cells = cells.loc[filled.any(axis=1), : len(headers) - 1]
     if not len(cells):

@@ -96,7 +96,8 @@ def minimax(
     coarse, fine = (statistic and statistic.lattice(theta, per_width) for per_width in (16, 64))
     if statistic is None or coarse is None or fine is None or len(coarse[0]) > _MOST_NODES:
         raise Unavailable(
-            f"minimax needs a scalar sufficient statistic for '{name}' that takes at most {_MOST_NODES} values over the range."
+            f"minimax needs a scalar sufficient statistic for '{name}' that takes at most {_MOST_NODES} values over "
+            "the range."
         )
     nodes, dense = coarse[0], np.interp(np.linspace(0, 1, 4 * _GRID - 3), np.linspace(0, 1, _GRID), theta)
     chance, dense_chance = (

@@ -31,7 +31,8 @@ class Matching:
         self.dim, self.problems = len(self.chart.order), np.arange(spec.batch)
         if self.density.discrete.any() or self.dim > _MOST_PARAMETERS or len(likelihood.factors) > 1:
             raise ModelError(
-                f"The method of moments takes up to {_MOST_PARAMETERS} continuous parameters and no Potential, which {block} do not meet."
+                f"The method of moments takes up to {_MOST_PARAMETERS} continuous parameters and no Potential, which "
+                f"{block} do not meet."
             )
         assert factor.value is not None
         y = spec.evaluate(factor.value).reshape(-1, spec.batch)

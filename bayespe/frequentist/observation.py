@@ -24,7 +24,8 @@ class Observation:
         assert factor.value is not None
         if factor.value.ndim != factor.logp.ndim or not _alike(spec, factor):
             raise ModelError(
-                f"{purpose} needs scalar observations with one common distribution, and those of '{factor.name}' differ."
+                f"{purpose} needs scalar observations with one common distribution, and those of '{factor.name}' "
+                "differ."
             )
         self.spec = one_observation(spec, factor)
         self.program, support = self.spec.program([self.spec.factors[0].logp]), find_support(self.spec)

@@ -371,7 +371,8 @@ def _result(problem: _Problem, curves: _Curves, at: Mapping[str, Array], several
     margin = 3 * np.nan_to_num(curves.paired)
     beats = (lead >= -margin).all(axis=2) & (lead > margin).any(axis=2)
     notes = [
-        f"The risk of {name} is withheld at {np.isnan(row).sum()} point(s): the rule gives no estimate for some data sets, "
+        f"The risk of {name} is withheld at {np.isnan(row).sum()} point(s): the rule gives no estimate for some data "
+        "sets, "
         "or its losses are too heavy-tailed to average."
         for name, row in zip(names, curves.value, strict=True)
         if np.isnan(row).any()

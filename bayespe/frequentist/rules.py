@@ -111,6 +111,7 @@ def _by_function(spec: Spec, rule: Any, names: Sequence[str], data: Mapping[str,
     run, examples = batched(flat, {key: x[..., np.linspace(0, count - 1, 23).astype(int)] for key, x in arrays.items()})
     if examples[..., 0].size != size:
         raise InputError(
-            f"The rule returns {examples[..., 0].size} numbers, but {', '.join(names)} has {size}. Name what it estimates with of=."
+            f"The rule returns {examples[..., 0].size} numbers, but {', '.join(names)} has {size}. Name what it "
+            "estimates with of=."
         )
     return run(arrays).reshape(size, count) * 1.0

@@ -62,7 +62,8 @@ class Diagnostics:
         if r_hat > 1.01:
             name = max(self.r_hat, key=lambda name: self.worst([name])[0])
             found.append(
-                f"The chains disagree about '{name}' (R-hat {r_hat:.3f}). Try more draws, and look for separate modes or parameters that the data cannot tell apart."
+                f"The chains disagree about '{name}' (R-hat {r_hat:.3f}). Try more draws, and look for separate modes "
+                "or parameters that the data cannot tell apart."
             )
         if ess < 400:
             name = min(self.r_hat, key=lambda name: self.worst([name])[1])
@@ -71,23 +72,28 @@ class Diagnostics:
             )
         if self.divergences:
             found.append(
-                f"{self.divergences} of {self.draws} transitions diverged: the posterior has a corner that the sampler could not enter. Try tighter priors on scales, or a non-centred form."
+                f"{self.divergences} of {self.draws} transitions diverged: the posterior has a corner that the "
+                "sampler could not enter. Try tighter priors on scales, or a non-centred form."
             )
         if self.at_walls > 0.05 * self.draws:
             found.append(
-                f"{self.at_walls} of {self.draws} transitions ran into zero density, which slows the sampler. Express the constraint by a transform."
+                f"{self.at_walls} of {self.draws} transitions ran into zero density, which slows the sampler. Express "
+                "the constraint by a transform."
             )
         if self.max_depth_hits > 0.01 * self.draws:
             found.append(
-                f"{self.max_depth_hits} transitions hit the largest tree depth: the posterior is a long, curved ridge. Try centring predictors or tighter priors."
+                f"{self.max_depth_hits} transitions hit the largest tree depth: the posterior is a long, curved "
+                "ridge. Try centring predictors or tighter priors."
             )
         if self.bfmi < 0.3:
             found.append(
-                f"E-BFMI is {self.bfmi:.2f}, below 0.3: the sampler moves slowly through the tails. Try lighter-tailed priors or a non-centred form."
+                f"E-BFMI is {self.bfmi:.2f}, below 0.3: the sampler moves slowly through the tails. Try "
+                "lighter-tailed priors or a non-centred form."
             )
         if self.missed_modes:
             found.append(
-                f"The posterior has {self.missed_modes} more separate mode(s) than the chains visited. If that is a symmetry, break it, for instance with an ordered transform."
+                f"The posterior has {self.missed_modes} more separate mode(s) than the chains visited. If that is a "
+                "symmetry, break it, for instance with an ordered transform."
             )
         return found
 

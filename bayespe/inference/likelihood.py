@@ -33,7 +33,8 @@ def likelihood_of(spec: Spec, potentials: str | None = None) -> Spec:
             return True
         if potentials is None:
             raise ModelError(
-                f"The Potential '{factor.name}' may be part of the prior or of the likelihood. Say which, with potentials='prior' or 'likelihood'."
+                f"The Potential '{factor.name}' may be part of the prior or of the likelihood. Say which, with "
+                "potentials='prior' or 'likelihood'."
             )
         return potentials == "likelihood"
 

@@ -36,7 +36,8 @@ class Checkpoint:
         for key, value in (identity | ({} if seed is None else {"seed": seed})).items():
             if stored.get(key) != value:
                 raise InputError(
-                    f"The checkpoint in {self.folder} is from a run with other {key}. Use another folder, or delete this one."
+                    f"The checkpoint in {self.folder} is from a run with other {key}. Use another folder, or delete "
+                    "this one."
                 )
 
     def _path(self, number: int) -> Path:

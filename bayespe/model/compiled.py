@@ -112,7 +112,8 @@ def _source(structure: Structure) -> str:
         shape = "".join(f"table[{place + 1 + axis}], " for axis in range(ndim))
         base = "base + " if number < structure.free else ""
         arguments.append(
-            f"carray(pointer({base}table[{place}]), ({'1,' if scalar else shape}), np.{dtype.replace('bool', 'bool_')}){'[0]' * scalar}"
+            f"carray(pointer({base}table[{place}]), ({'1,' if scalar else shape}), "
+            f"np.{dtype.replace('bool', 'bool_')}){'[0]' * scalar}"
         )
         place += 1 + ndim
     # Numba's .flat skips the element of some arrays that have no axes.

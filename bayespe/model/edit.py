@@ -50,7 +50,8 @@ def with_prior(spec: Spec, name: str, prior: Any) -> Spec:
             prior(name)
     if [rv.name for rv in model.free_RVs] != [name]:
         raise InputError(
-            f"The new prior of '{name}' must be a distribution such as pm.Gamma.dist(2, 1), or a function that declares one."
+            f"The new prior of '{name}' must be a distribution such as pm.Gamma.dist(2, 1), or a function that "
+            "declares one."
         )
     new = read(model)
     if new.shape(name) != spec.shape(name) or new.node(name).dtype != spec.node(name).dtype:

@@ -90,7 +90,8 @@ def remarks(fit: Fit, columns: Columns) -> list[str]:
         ):
             if title != "sd" or not any(numbers.status == status for numbers in columns["mean"].values()):
                 lines.append(
-                    f"{title} of {', '.join(name for name, numbers in found.items() if numbers.status == status)}: {status.reason}."
+                    f"{title} of {', '.join(name for name, numbers in found.items() if numbers.status == status)}: "
+                    f"{status.reason}."
                 )
     if fit.validation is not None:
         lines.append(f"Validation {fit.validation.headline}")

@@ -99,7 +99,8 @@ def _log_of(name: str, f: Callable[..., Any], log: bool) -> LogDensity:
         values = on_arrays(f, x)
         if not log and (negative := values < -1e-12 * np.nanmax(np.abs(values), initial=0)).any():
             raise InputError(
-                f"The density of '{name}' is negative at {x[negative][0]:g}. Give its support, or log=True for a log density."
+                f"The density of '{name}' is negative at {x[negative][0]:g}. Give its support, or log=True for a log "
+                "density."
             )
         values = values if log else np.where(values > 1e-290, np.log(values), -np.inf)
         return np.where(values < np.inf, values, -np.inf)
@@ -115,11 +116,13 @@ def _law(name: str, curve: LogDensity, low: float, high: float) -> Density:
     table = tabulate(_line(curve, low, high))
     if table.diverges.any():
         raise InputError(
-            f"The density of '{name}' does not integrate toward {(low, high)[int(table.diverges[0].argmax())]:g}. Bound it, or make it fall faster."
+            f"The density of '{name}' does not integrate toward {(low, high)[int(table.diverges[0].argmax())]:g}. "
+            "Bound it, or make it fall faster."
         )
     if not np.isfinite(table.log_total[0]) or table.error[0] > 1e-4:
         raise InputError(
-            f"The density of '{name}' is zero wherever it was tried, or too rough to integrate. Give lower and upper close to its mass."
+            f"The density of '{name}' is zero wherever it was tried, or too rough to integrate. Give lower and upper "
+            "close to its mass."
         )
     return Density(table.line, table)
 

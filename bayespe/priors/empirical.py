@@ -57,7 +57,8 @@ def empirical_bayes(
     names = list(hyperparameters or [name for name in spec.parameters if not spec.shape(name)])
     if not names or not set(names) < set(spec.parameters) or sum(map(spec.size, names)) > _MOST_HYPERPARAMETERS:
         raise InputError(
-            f"Name up to {_MOST_HYPERPARAMETERS} hyperparameters among {', '.join(spec.parameters)}, leaving the groups' own variables."
+            f"Name up to {_MOST_HYPERPARAMETERS} hyperparameters among {', '.join(spec.parameters)}, leaving the "
+            "groups' own variables."
         )
     if any(spec.parameters[name].discrete or spec.parameters[name].constraint for name in names):
         raise InputError("Hyperparameters must be continuous, with no constraint other than bounds.")
@@ -102,7 +103,8 @@ def empirical_bayes(
         or (to_real(found.value, lower, upper) > limits[1][0] - 1)[np.isinf(upper)].any()
     ):
         raise Unavailable(
-            f"The marginal likelihood has no single maximum in {', '.join(names)}. That happens when the groups differ no more "
+            f"The marginal likelihood has no single maximum in {', '.join(names)}. That happens when the groups "
+            "differ no more "
             "than chance would make them: pool them, or fit the model with proper priors."
         )
     # On a boundary such as a spread of zero, the posterior is the limit from just inside.

@@ -63,7 +63,8 @@ def _checked(name: str, values: Any, spec: Spec) -> Array:
     if x.ndim != len(shape) + 2 or x.shape[2:] != shape or x.shape[1] < _FEWEST_DRAWS or not len(x):
         wanted = ", ".join(["chain", "draw", *map(str, shape)])
         raise InputError(
-            f"The draws of '{name}' have shape {x.shape}, but should have ({wanted}), with at least {_FEWEST_DRAWS} draws."
+            f"The draws of '{name}' have shape {x.shape}, but should have ({wanted}), with at least {_FEWEST_DRAWS} "
+            "draws."
         )
     for chain, draw, *_ in np.argwhere(np.isnan(x))[:1]:
         raise InputError(f"The draws of '{name}' contain NaN, first in chain {chain} at draw {draw}.")

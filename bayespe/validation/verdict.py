@@ -162,7 +162,8 @@ def _outside(draws: Mapping[str, Array], exact: Exact, layouts: Mapping[str, Lay
             bad |= np.broadcast_to(np.abs(rows.sum(axis=1, keepdims=True) - 1) > 1e-4, rows.shape).reshape(x.shape)
         for element in np.flatnonzero(bad.any(axis=1))[:1]:
             found.append(
-                f"{bad[element].sum()} draws of {layout.labels(name)[element]} are outside its support, such as {x[element][bad[element]][0]:g}"
+                f"{bad[element].sum()} draws of {layout.labels(name)[element]} are outside its support, such as "
+                f"{x[element][bad[element]][0]:g}"
             )
     for (a, i), (b, j) in sorted(support.ordered):
         if a in layouts and b in layouts and (wrong := (draws[a][i] > draws[b][j]).sum()):
