@@ -1,6 +1,7 @@
 """The Bayes action for one marginal: by the loss's formula, or by minimising the expected loss."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -50,7 +51,7 @@ def bayes_action(loss: Loss, law: Law, allowed: Allowed = Allowed()) -> Numbers:
     return found.where(confined, Numbers.of(value, error, Status.BOUNDARY))
 
 
-def _gain(loss: Loss, action: Array, other: Array) -> tuple:  # type: ignore[type-arg]
+def _gain(loss: Loss, action: Array, other: Array) -> tuple[Any, ...]:
     """The arguments for the expected excess of one action's loss over another's, which may exist where neither does."""
     action, other = np.nan_to_num(action, posinf=0, neginf=0), np.nan_to_num(other, posinf=0, neginf=0)
 

@@ -41,7 +41,8 @@ class Layout:
 def layout_of(spec: Spec, name: str, shape: tuple[int, ...] | None = None) -> Layout:
     """A dim is dropped where new data have changed its length, or where a variable repeats it."""
     shape = spec.shape(name) if shape is None else shape
-    dims, coords = list(Layout.plain(name, shape).dims), {}
+    dims = list(Layout.plain(name, shape).dims)
+    coords: dict[str, Any] = {}
     for axis, dim in enumerate(spec.dims.get(name, ())[: len(shape)]):
         if dim is not None and dim not in dims and len(spec.coords.get(dim, range(shape[axis]))) == shape[axis]:
             dims[axis] = dim

@@ -15,8 +15,8 @@ from bayespe.laws.law import Law
 from bayespe.numbers import Array, Numbers, Status, on_arrays
 
 __all__ = [
-    "Absolute", "Huber", "Linex", "Loss", "Pinball", "RelativeSquared", "Squared", "Stein", "WeightedSquared", "
-    ""ZeroOne",
+    "Absolute", "Huber", "Linex", "Loss", "Pinball", "RelativeSquared", "Squared", "Stein", "WeightedSquared",
+    "ZeroOne",
 ]  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 _PATIENCE = 1.0
 
@@ -10,7 +11,8 @@ _PATIENCE = 1.0
 @contextmanager
 def progress_bar(description: str, total: int, enabled: bool) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with the amount done."""
-    began, shown = time.monotonic(), []
+    began = time.monotonic()
+    shown: list[Any] = []
     with ExitStack() as stack:
 
         def update(done: int) -> None:

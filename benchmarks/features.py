@@ -10,6 +10,7 @@ import tempfile
 import time
 import tracemalloc
 import warnings
+from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -148,10 +149,11 @@ def functions():
             rows[title].append(f"{timed(lambda call=call, post=post: call(post), 1):.2f}")
     print("\n".join(f"| `{title}` | {' | '.join(times)} |" for title, times in rows.items()))
     mean, x = build(lambda: pm.Normal("x", pm.Normal("theta"), 1, observed=0.0)), rng.gamma(3, size=10**6)
+    wide = workloads.regression(1)
     others = {
         "exact, 3 parameters": lambda: bpe.exact(workloads.small(1)),
         "mle, 3 parameters": lambda: bpe.mle(workloads.small(1)),
-        "mle, 100,000 x 12": lambda m=workloads.regression(1): bpe.mle(m),
+        "mle, 100,000 x 12": lambda: bpe.mle(wide),
         "moments, 30 rows": lambda: bpe.moments(workloads.two(0)),
         "moments, 1,000,000 rows": lambda: bpe.moments(
             build(lambda: pm.Gamma("y", pm.HalfFlat("a"), pm.HalfFlat("b"), observed=x))
@@ -220,11 +222,8 @@ def commands():
         ('python -c "import pymc"', ["-c", "import pymc"]),
         *((f"bayespe {line}", ["-m", "bayespe", *line.split()]) for line in lines),
     ]:
-        print(
-            f"| `{title}` | "
-            f"{timed(lambda a=arguments: subprocess.run([sys.executable, *a], cwd=folder, check=True, capture_output=True)):.2f} |",
-            flush=True,
-        )
+        run = partial(subprocess.run, [sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+        print(f"| `{title}` | {timed(run):.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,9 @@ def metropolis(name, runs):
 
 def alarms(runs):
     cases = {
-        f"{'independent' if rho == 0 else f'AR(1) {rho}'}, {size} dimension{'s' * (size > 1)}": partial(autoregressive, rho, size, runs // (4 if size == 100 else 1))
+        f"{'independent' if rho == 0 else f'AR(1) {rho}'}, {size} dimension{'s' * (size > 1)}": partial(
+            autoregressive, rho, size, runs // (4 if size == 100 else 1)
+        )
         for rho in (-0.5, 0, 0.5, 0.9) for size in (1, 3, 100)
     }  # fmt: skip
     cases |= {

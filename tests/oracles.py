@@ -28,7 +28,7 @@ def by_quad(density, knots):
     def area(f, top=np.inf):
         return sum(
             integrate.quad(f, a, min(b, top), epsabs=0, epsrel=1e-11, limit=200)[0]
-            for a, b in zip(knots, knots[1:])
+            for a, b in zip(knots, knots[1:], strict=False)
             if a < top
         )
 

@@ -34,7 +34,13 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 def test_help_and_the_list_need_no_pymc():
-    code = "import sys; from bayespe.cli import main\ntry: main(['--help'])\nexcept SystemExit: main(['models'])\nassert not {'pymc', 'numpy'} & set(sys.modules)"
+    code = """
+import sys
+from bayespe.cli import main
+try: main(['--help'])
+except SystemExit: main(['models'])
+assert not {'pymc', 'numpy'} & set(sys.modules)
+"""
     assert (
         "normal_mean" in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
     )
@@ -49,7 +55,15 @@ def test_fit_and_exact(run):
 
 
 def test_json_is_strict_and_alone(run):
-    source = "import pymc as pm\nprint('hello')\ndef model():\n    with pm.Model() as m:\n        pm.Cauchy('c', 0, 1)\n        pm.HalfCauchy('h', 1)\n    return m\n"
+    source = """
+import pymc as pm
+print('hello')
+def model():
+    with pm.Model() as m:
+        pm.Cauchy('c', 0, 1)
+        pm.HalfCauchy('h', 1)
+    return m
+"""
     found = run("exact m.py --json", m_py=source)["estimates"]
     assert found["c"]["mean"] is None and found["h"]["mean"] == "inf" and "mean: infinite" in found["h"]["status"]
 
@@ -166,7 +180,13 @@ def test_by_group(run):
 
 
 def test_by_group_when_the_model_computes_with_a_column(run):
-    source = "import pymc as pm\ndef model(y, n):\n    with pm.Model() as m:\n        pm.Poisson('y', pm.Gamma('rate', 1, 1) * n, observed=y)\n    return m\n"
+    source = """
+import pymc as pm
+def model(y, n):
+    with pm.Model() as m:
+        pm.Poisson('y', pm.Gamma('rate', 1, 1) * n, observed=y)
+    return m
+"""
     assert [
         row["mean"] for row in run("exact m.py d.csv --by shop --json", d_csv=GROUPS, m_py=source)["estimates"]
     ] == pytest.approx([7 / 39, 7 / 43, 7 / 47])
@@ -209,7 +229,12 @@ def test_validate_reads_each_format(run):
 
 
 def test_check(run):
-    source = "def sampler(logp, start, draws, rng):\n    return start + rng.standard_normal((draws, len(start))) * 0\ndef wrong(dim, logp, draws, rng):\n    return rng.standard_normal((draws, dim))\n"
+    source = """
+def sampler(logp, start, draws, rng):
+    return start + rng.standard_normal((draws, len(start))) * 0
+def wrong(dim, logp, draws, rng):
+    return rng.standard_normal((draws, dim))
+"""
     assert "inconclusive" in run("check s.py --only skewed --seed 1", 3, s_py=source)
     assert run("check s.py:wrong --only skewed --seed 1 --json", 1)["verdict"] == "failed"
     assert "no sampler named" in run("check gibbs", 2)

@@ -86,7 +86,12 @@ def test_other_data_and_constants_compile_nothing():
 
 
 def test_closed_forms_compile_nothing():
-    code = "import sys, bayespe as b; from bayespe.models import regression; b.exact(regression.model()).summary(); assert 'nutpie' not in sys.modules and 'pytensor.link.numba.dispatch' not in sys.modules"
+    code = """
+import sys, bayespe as b
+from bayespe.models import regression
+b.exact(regression.model()).summary()
+assert 'nutpie' not in sys.modules and 'pytensor.link.numba.dispatch' not in sys.modules
+"""
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -96,7 +101,8 @@ import sys, pytensor, bayespe as bpe
 from bayespe.models import gamma_poisson
 if sys.argv[1] == "cached":
     pytensor.function = None
-assert abs(bpe.fit(gamma_poisson.model(y=[3] * int(sys.argv[2])), seed=1).mean()["rate"] - (2 + 3 * int(sys.argv[2])) / (1 + int(sys.argv[2]))) < 0.01
+n = int(sys.argv[2])
+assert abs(bpe.fit(gamma_poisson.model(y=[3] * n), seed=1).mean()["rate"] - (2 + 3 * n) / (1 + n)) < 0.01
 """
 
     def start(*arguments):

@@ -271,7 +271,7 @@ def test_bad_data(data, message):
 
 @pytest.mark.parametrize("thing", [None, 3, "normal_mean", catalogue.builder("normal_mean")])
 def test_not_a_model(thing):
-    with pytest.raises(bpe.ModelError, match="(?i)model"):
+    with pytest.raises(bpe.ModelError, match=r"(?i)model"):
         bpe.fit(thing)
 
 

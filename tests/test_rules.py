@@ -1,4 +1,4 @@
-"""Every rule in the table: formula against quadrature of the model's own density, and a near miss that it must refuse."""
+"""Every rule: its formula against quadrature of the model's own density, and a near miss that it must refuse."""
 
 import re
 from pathlib import Path

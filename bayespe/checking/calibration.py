@@ -38,7 +38,7 @@ class Calibration:
     p_value: float
     alpha: float
     findings: list[str]
-    #: For each quantity: the bias of the draws in posterior sds, the ratio of their sd to the right one, and its p-value.
+    #: For each quantity: the bias in posterior sds, the ratio of the sd to the right one, and the p-value.
     table: "pd.DataFrame"
     #: The rank of the truth among the draws, as a number between 0 and 1: a row for each simulation.
     ranks: "pd.DataFrame"

@@ -34,6 +34,30 @@ def _pymc(engine: str, step: Any, model: Any, draws: int, chains: int, seed: int
         )
 
 
+def _blackjax(model: Any, draws: int, chains: int, seed: int) -> dict[str, Array]:
+    """NUTS with window adaptation, called directly: ``pm.sample`` passes an argument that BlackJAX 1.7 refuses."""
+    import blackjax
+    import jax
+    from pymc.sampling.jax import get_jaxified_graph, get_jaxified_logp
+
+    logp, start = get_jaxified_logp(model), model.initial_point()
+    declared = get_jaxified_graph(model.value_vars, model.replace_rvs_by_values(model.free_RVs))
+
+    def chain(key: Any) -> Any:
+        tuning, sampling = jax.random.split(key)
+        position = [jax.numpy.asarray(start[value.name]) for value in model.value_vars]
+        (state, tuned), _ = blackjax.window_adaptation(blackjax.nuts, logp).run(tuning, position, 1000)
+
+        def step(state: Any, key: Any) -> Any:
+            state, _ = blackjax.nuts(logp, **tuned).step(key, state)
+            return state, declared(*state.position)
+
+        return jax.lax.scan(step, state, jax.random.split(sampling, draws))[1]
+
+    found = jax.lax.map(chain, jax.random.split(jax.random.key(seed), chains))
+    return {variable.name: np.asarray(x) for variable, x in zip(model.free_RVs, found, strict=True)}
+
+
 def _emcee(logp: Any, start: Array, draws: int, seed: int, chains: int) -> Array:
     """One ensemble for each chain, of which one walker is kept, because walkers depend on each other."""
     import emcee
@@ -63,7 +87,7 @@ NAMED: dict[str, Callable[..., Any]] = {
     "slice": partial(_pymc, "pymc", pm.Slice),
     "demetropolisz": partial(_pymc, "pymc", pm.DEMetropolisZ),
     "numpyro": partial(_pymc, "numpyro", None),
-    "blackjax": partial(_pymc, "blackjax", None),
+    "blackjax": _blackjax,
     "emcee": _emcee,
 }
 

@@ -151,4 +151,5 @@ def _explained(error: Exception, options: argparse.Namespace) -> str:
     own = str(getattr(options, "model", None) or getattr(options, "sampler", "")).partition(".py")[0] + ".py"
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(own)]
     where = f"{own}, line {lines[-1]}: " if lines else ""
-    return f"{where}{type(error).__name__}: {str(error).strip().partition(chr(10))[0]} (set BAYESPE_TRACEBACK=1 for the traceback)"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{where}{type(error).__name__}: {first_line} (set BAYESPE_TRACEBACK=1 for the traceback)"

@@ -112,11 +112,17 @@ def _estimate(options: argparse.Namespace) -> Result:
     def record() -> dict[str, Any]:
         found = posterior.diagnostics
         return {
-            "method": posterior.method, "seed": seed, "estimates": posterior.summary().to_dict("index"), "exact": posterior.description,
+            "method": posterior.method,
+            "seed": seed,
+            "estimates": posterior.summary().to_dict("index"),
+            "exact": posterior.description,
             "validation": posterior.validation and _verdict(posterior.validation),
-            "diagnostics": found and dict(zip(("r_hat", "ess"), found.worst(), strict=True)) | {"divergences": found.divergences, "problems": found.problems},
-            "missing": {inputs.columns[name]: count for name, count in inputs.missing.items()}, "notes": inputs.notes + posterior.notes,
-        }  # fmt: skip
+            "diagnostics": found
+            and dict(zip(("r_hat", "ess"), found.worst(), strict=True))
+            | {"divergences": found.divergences, "problems": found.problems},
+            "missing": {inputs.columns[name]: count for name, count in inputs.missing.items()},
+            "notes": inputs.notes + posterior.notes,
+        }
 
     return lambda: "\n".join([*inputs.notes, repr(posterior)]), record, 0
 
@@ -213,9 +219,8 @@ def _across_prior(model: Any) -> dict[str, Any]:
         float(f"{end:.2g}") if abs(end) < 10 * np.ptp(draws[first]) else end
         for end in np.quantile(draws[first], [0.01, 0.99])
     ]
-    return {first: np.linspace(*np.clip(ends, draws[first].min(), draws[first].max()), 21)} | {
-        name: np.median(draws[name]) for name in others
-    }
+    low, high = np.clip(ends, draws[first].min(), draws[first].max())
+    return {first: np.linspace(low, high, 21)} | {name: np.median(draws[name]) for name in others}
 
 
 def _validate(options: argparse.Namespace) -> Result:

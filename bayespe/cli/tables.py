@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -162,7 +163,7 @@ def read_table(
     decimal: str | None = None,
     text: str | None = None,
 ) -> Table:
-    """The header is the first row that names the most of the wanted columns; rows above it and empty rows are skipped."""
+    """The header is the first row to name the most wanted columns. Rows above it and empty rows are skipped."""
     suffix = checked_path(path).suffix.lower()
     try:
         if suffix in (".parquet", ".pq"):
@@ -183,13 +184,13 @@ def read_table(
                 book.get_sheet_by_name(name).to_python(skip_empty_area=False)
                 for name in ([sheet] if sheet else book.sheet_names)
             ]
-            readings = [(None, lambda rows=rows: iter(rows)) for rows in sheets]
+            readings: list[tuple[str | None, Any]] = [(None, lambda rows=rows: iter(rows)) for rows in sheets]
         else:
             content = text_of(path) if text is None else text
             readings = [
                 (d, lambda d=d: csv.reader(io.StringIO(content, newline=None), delimiter=d, skipinitialspace=True))
                 for d in _DELIMITERS
-            ]  # type: ignore[misc]
+            ]
         (_, _, _, header), delimiter, rows = max(
             ((_fit(rows(), is_wanted), d, rows) for d, rows in readings), key=lambda found: found[0][:3]
         )
@@ -206,7 +207,7 @@ def _filled(row: list[object]) -> int:
 
 
 def _fit(rows: Iterator[list[object]], is_wanted: Callable[[str], bool]) -> tuple[int, bool, int, int]:
-    """How well a reading suits: wanted names in its header, whether the rows fit under that, its width; and its place."""
+    """How well a reading suits (wanted names in its header, rows that fit under it, width), and its place."""
     top = list(islice(rows, _HEADER_WITHIN)) or [[]]
     scores = [(len({key(cell) for cell in row if is_wanted(key(cell))}), _filled(row)) for row in top]
     most = max(scores)[0]

@@ -1,6 +1,7 @@
 """The distribution of a new observation, where its factor is conjugate to the posterior."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy import sparse, special
@@ -27,7 +28,8 @@ def matrices_of(spec: Spec, link: Link, shape: tuple[int, ...]) -> tuple[Array, 
     def flat(x: Array) -> Array:
         return np.broadcast_to(x, (*shape, spec.batch)).ravel()
 
-    offset, matrices = flat(link.offset), {}
+    offset = flat(link.offset)
+    matrices: dict[str, Any] = {}
     for term in link.terms:
         name, columns = term.atom.payload, flat(term.index * spec.batch + np.arange(spec.batch))
         matrix = sparse.csr_array(

@@ -132,7 +132,8 @@ class Conjugate(Independent):
 def solve_scalars(spec: Spec, support: Support, linker: Linker, block: Block) -> Joint:
     priors = {name: spec.prior(name) for name in block.names}
     evidence = kernels_of(spec, support, linker, [f for f in block.factors if f.role != "prior"], block.names)
-    laws, kernels, notes = {}, {}, []
+    laws: dict[str, Density] = {}
+    kernels, notes = {}, []
     for name, prior in priors.items():
         if prior.distribution.family == "Mixture":
             laws[name] = _mixture(spec, linker, prior, evidence[name])

@@ -66,10 +66,10 @@ def gather(spec: Spec, factor: Factor, kernel: Kernel, link: Link) -> list[tuple
     """For each atom of the link, the sum of the rows' kernels in that atom."""
     used = [term.coef != 0 for term in link.terms]
     names = " and ".join(f"'{name}'" for name in sorted(frozenset().union(*(term.atom.free for term in link.terms))))
-    if len(used) > 1 and (sum(used) > 1).any():  # type: ignore[attr-defined]
+    if len(used) > 1 and np.any(sum(used) > 1):
         raise NotConjugate(f"'{factor.name}' depends on a sum of several elements of {names}")
     rows, found = counted(spec, factor, link), []
-    if (fixed := sum(used) == 0).any() and (rows & fixed & (kernel(link.offset) == -np.inf)).any():  # type: ignore[attr-defined]
+    if np.any(fixed := sum(used) == 0) and (rows & fixed & (kernel(link.offset) == -np.inf)).any():
         raise NotConjugate(f"'{factor.name}' has an impossible observation")
     for term, nonzero in zip(link.terms, used, strict=True):
         moved = kernel.through(link.offset, term.coef, link.power)

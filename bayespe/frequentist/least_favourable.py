@@ -62,7 +62,8 @@ class Minimax:
     def __repr__(self) -> str:
         atoms = ", ".join(f"{weight:.4g} at {value:.4g}" for value, weight in self.prior.items())
         prior = atoms if len(self.prior) <= 12 else f"spread over {len(self.prior)} points"
-        return f"Minimax risk between {self.lower:.8g} and {self.upper:.8g}{'' if self.converged else ' (the bounds did not meet)'}\nLeast favourable prior: {prior}"
+        caveat = "" if self.converged else " (the bounds did not meet)"
+        return f"Minimax risk between {self.lower:.8g} and {self.upper:.8g}{caveat}\nLeast favourable prior: {prior}"
 
 
 @np.errstate(all="ignore")
@@ -93,7 +94,7 @@ def minimax(
         )
     theta = low + (high - low) * (np.linspace(0, 1, _GRID) + (1 - np.cos(np.linspace(0, np.pi, _GRID))) / 2) / 2
     statistic = find_statistic(spec, support)
-    coarse, fine = (statistic and statistic.lattice(theta, per_width) for per_width in (16, 64))
+    coarse, fine = (statistic.lattice(theta, per_width) if statistic else None for per_width in (16, 64))
     if statistic is None or coarse is None or fine is None or len(coarse[0]) > _MOST_NODES:
         raise Unavailable(
             f"minimax needs a scalar sufficient statistic for '{name}' that takes at most {_MOST_NODES} values over "

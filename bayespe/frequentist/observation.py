@@ -1,5 +1,7 @@
 """The distribution of one observation, for many values of the parameters at once."""
 
+from typing import Any
+
 import numpy as np
 
 from bayespe.errors import ModelError
@@ -70,7 +72,7 @@ def _alike(spec: Spec, factor: Factor) -> bool:
         for name, x in spec.evaluate.point.items()
     }
 
-    def arguments(distribution: Distribution) -> list:  # type: ignore[type-arg]
+    def arguments(distribution: Distribution) -> list[Any]:
         return [*distribution.args.values(), *(node for part in distribution.parts for node in arguments(part))]
 
     nodes = arguments(factor.distribution) or [

@@ -112,7 +112,7 @@ def mixing(draws: Array) -> tuple[Array, Array, Array]:
         r_hat = np.fmax(chains.rhat(scores), chains.rhat(chains.normal_scores(np.abs(x - median))))
         bulk, *tails = chains.effective_size(np.stack([scores, x <= low, x <= high]))
         stuck = (np.ptp(x, axis=(1, 2)) == 0) & (draws.dtype.kind == "f")
-        parts.append(np.where(stuck, [[np.inf], [1], [1]], [r_hat, bulk, np.minimum(*tails)]))
+        parts.append(np.where(stuck, [[np.inf], [1.0], [1.0]], [r_hat, bulk, np.minimum(*tails)]))
     r_hat, bulk, tail = np.concatenate(parts, axis=1)
     return r_hat, bulk, tail
 

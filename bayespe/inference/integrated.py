@@ -193,10 +193,7 @@ class Integrated(Joint):
                 [points[name][rows] for name, rows in zip(density.names, density.rows.T, strict=True)], axis=-1
             )
             problem, flat = np.repeat(np.arange(density.size), x.shape[1]), x.reshape(-1, density.dim)
-            if isinstance(part, _Copula):
-                logs = part.logpdf(flat, problem)
-            else:
-                logs = part.logpdf(flat[:, 0], problem)
+            logs = part.logpdf(flat if isinstance(part, _Copula) else flat[:, 0], problem)
             value = value + logs.reshape(x.shape[:2]).sum(axis=0)
         return value
 

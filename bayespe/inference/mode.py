@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -80,7 +81,9 @@ def compiled_surface(compiled: Compiled, names: Sequence[str], base: Array, jaco
     space = compiled.space
     spec, support = space.spec, space.support
     own = np.concatenate([np.arange(space.dim)[space.places[name]] for name in names])
-    floor, ceiling, spots, kinks = [], [], [], []
+    floor, ceiling = [], []
+    spots: list[Any] = []
+    kinks: list[Any] = []
     marks = find_landmarks(
         spec, [name for name in names if space.is_boxed(name)] if len(own) <= LARGEST_FRAME else [], spec.factors
     )

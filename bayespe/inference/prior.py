@@ -70,8 +70,8 @@ def draw_data(spec: Spec, points: Points, rng: np.random.Generator, count: int) 
             for other in spec.observed
             if other is not factor
             and other.value is not None
-            and other.value.data & factor.logp.data - factor.value.data
-        }  # type: ignore[union-attr]
+            and other.value.data & factor.logp.data - factor.value.data  # type: ignore[union-attr]
+        }
         if earlier:
             raise Unavailable(
                 f"'{factor.name}' depends on the observed values of '{min(earlier)}', which simulation does not follow."

@@ -22,7 +22,8 @@ from bayespe.numerics.climb import Height, Summits, climb
 from bayespe.numerics.humps import LEVELS, Humps
 from bayespe.numerics.line import Line, from_real, log_jacobian, padded
 from bayespe.numerics.search import Found, search
-from bayespe.numerics.table import Table, tabulate
+from bayespe.numerics.table import Table
+from bayespe.numerics.tabulate import tabulate
 
 MOST_DIMENSIONS = 3
 #: Quadrature whose relative error is larger is refused.
@@ -142,7 +143,8 @@ class _Marginal:
         # For each rank, each problem's mode of that rank, or its last.
         counts = np.bincount(found.problem)
         self.leading = [
-            np.cumsum(counts) - counts + np.minimum(rank, counts - 1) for rank in range(min(counts.max(), _MOST_HUMPS))
+            np.cumsum(counts) - counts + np.minimum(rank, counts - 1)
+            for rank in range(min(int(counts.max()), _MOST_HUMPS))
         ]
         self.sd = np.where(summits.settled[:, None], np.linalg.norm(summits.frame, axis=2), 1.0)
         self.modes = nested.modes
@@ -230,7 +232,7 @@ class _Marginal:
         best = self.leading[0][problem]
         stretch = np.log(np.abs(known - self.found.summits.u[best, :step]) + self.sd[best, :step]).sum(axis=1)
         for k in np.flatnonzero(~density.discrete[chart.order[:step]]):
-            stretch += log_jacobian(x[:, chart.order[k]], *chart.bounds(k, x, problem))
+            stretch += log_jacobian(x[:, chart.order[k]], *chart.bounds(int(k), x, problem))
         negligible = self.best.score[problem] - 24 - stretch
         doubtful = self.careful | ~humps.settled
         todo = (humps.laplace > negligible - 10 * doubtful) | ~np.isfinite(humps.laplace)

@@ -11,7 +11,8 @@ from bayespe.laws.law import Function, Law, Stitched
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.line import Line
 from bayespe.numerics.peaks import maximise
-from bayespe.numerics.table import Integral, Table, tabulate
+from bayespe.numerics.table import Integral, Table
+from bayespe.numerics.tabulate import tabulate
 
 #: An integral less accurate than this is withheld. It is what a pole inside the support leaves.
 _WORST_ERROR = 1e-3

@@ -44,9 +44,12 @@ class Draws(Law):
 
     @np.errstate(all="ignore")
     def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
-        return Numbers.join([
-            self._judged(np.broadcast_to(np.asarray(g(x, rows[:, None, None]), float), x.shape)) for x, rows in self._parts()
-        ])  # fmt: skip
+        return Numbers.join(
+            [
+                self._judged(np.broadcast_to(np.asarray(g(x, rows[:, None, None]), float), x.shape))
+                for x, rows in self._parts()
+            ]
+        )
 
     @np.errstate(all="ignore")
     def rough(self, g: Function, breaks: Array | None = None) -> Array:

@@ -216,7 +216,8 @@ class Beta(Family):
         super().__init__(alpha=alpha, beta=beta)
 
     def random(self, count: int, rng: np.random.Generator) -> Array:
-        return rng.beta(*self.at(self.rows), (self.size, count))
+        a, b = self.at(self.rows)
+        return rng.beta(a, b, (self.size, count))
 
     def _support(self, *parameters: Any) -> tuple[Any, Any]:
         return 0.0, 1.0

@@ -23,7 +23,7 @@ class Mapped(Law):
         self._rows = np.arange(self.size)[:, None]
 
     def _by_layer(self, ask: Callable[[Array, Array], Numbers]) -> Numbers:
-        """Ask the base once for each output that an element has. ``ask`` gets each element's output, and if it has one."""
+        """Ask the base once for each output. ``ask`` gets each element's output, and whether it has one."""
         layer, parts, places = ranks(self.source, self.base.size), [], []
         for number in range(layer.max() + 1):
             outputs = np.flatnonzero(layer == number)

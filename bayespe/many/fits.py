@@ -31,7 +31,7 @@ from bayespe.progress import progress_bar
 
 
 class Fits:
-    """Estimates along a leading ``dataset`` dimension. A data set that failed has NaN, and its reason in ``reasons``."""
+    """Estimates along a leading ``dataset`` dimension. A failed data set has NaN, and its reason in ``reasons``."""
 
     def __init__(self, plan: Plan, labels: pd.Index, results: Mapping[str, Array], reasons: Mapping[int, str]) -> None:
         self._layouts, self._titles, self._labels, self._results = (
@@ -219,7 +219,7 @@ def _collect(job: Portable, datasets: Any, by: str | None, columns: Mapping[str,
 
 
 def _survey(job: Portable, collection: Collection) -> tuple[Spec, dict[str, Layout], int, bool]:
-    """From the first data set that works: its model, what is reported, the data sets in a task, and if they are sampled."""
+    """From the first data set that works: its model, the quantities, the size of a task, and whether to sample."""
     problem: Exception = ModelError(next(iter(collection.unreadable.values()), ""))
     for one in collection.chunks(1):
         try:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -101,9 +102,9 @@ def _estimates(source: Source, plan: Plan) -> list[Numbers]:
     chosen = {name: source.quantities[name] for name in plan.layouts}
     columns = list(source.point_estimates(chosen).values())
     columns += [
-        {name: source.location(quantity, lambda law, q=q: law.quantile(q)) for name, quantity in chosen.items()}
+        {name: source.location(quantity, methodcaller("quantile", q)) for name, quantity in chosen.items()}
         for q in plan.quantiles
-    ]  # type: ignore[misc]
+    ]
     return [Numbers.join(list(found.values())) for found in columns]
 
 

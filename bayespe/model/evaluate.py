@@ -70,7 +70,7 @@ class Program:
         self._per_data_set = [
             index
             for index, node in enumerate(nodes)
-            if node.dtype and self._initial[index] is not None and self._initial[index].shape[-1] > 1
+            if node.dtype and (initial := self._initial[index]) is not None and initial.shape[-1] > 1
         ]
         steps = [node for node in nodes if node.free and node.args]
         last_use = {arg: node for node in steps for arg in node.args if arg not in outputs}

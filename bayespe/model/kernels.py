@@ -216,7 +216,7 @@ _KERNELS: dict[str, Kernel] = {
     "AdvancedIncSubtensor": _put,
     "CumOp": lambda node, x: (np.cumsum if node.op.mode == "add" else np.cumprod)(x, axis=node.op.axis),
     "ExtractDiag": lambda node, x: x.diagonal(node.op.offset, node.op.axis1, node.op.axis2).swapaxes(-1, -2),
-    "ARange": lambda node, *args: np.arange(*map(_single, args), dtype=node.dtype)[:, None],
+    "ARange": lambda node, *args: np.arange(*map(_single, args), dtype=node.dtype)[:, None],  # type: ignore[call-overload]
     "SearchsortedOp": _search,
     "Dot": _dot,
     "Cholesky": partial(_linear_algebra, _cholesky),

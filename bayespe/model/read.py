@@ -128,7 +128,7 @@ class _Reader:
         assert factor.value is not None
         declared = evaluate.shape(factor.value)[: factor.logp.ndim]
         written_by_user = set(walk(factor.distribution.args.values()))
-        sizes = {}
+        sizes: dict[Node, Node] = {}
         for node in walk([factor.logp]):
             if node.kind == "Alloc" and node not in written_by_user and len(node.args) > len(declared):
                 given = node.args[1 : 1 + len(declared)]

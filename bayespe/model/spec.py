@@ -98,7 +98,7 @@ class Spec:
             missing = np.isnan(values) if values.dtype.kind == "f" else np.False_
             if readers and not batched:
                 for index in readers:
-                    factors[index] = _masked(factors[index], ~missing[..., 0] if missing.any() else None)
+                    factors[index] = _masked(factors[index], ~np.asarray(missing)[..., 0] if missing.any() else None)
                 if missing.any():
                     values = np.where(missing, values[~missing][0] if not missing.all() else 1, values)
             if self.inputs[key].dtype != "float64":
@@ -108,7 +108,7 @@ class Spec:
 
     def _as_array(self, name: str, given: Any, batched: bool) -> Array:
         try:
-            values = given.astype(float).filled(np.nan) if np.ma.isMaskedArray(given) else np.array(given)
+            values = np.ma.filled(given.astype(float), np.nan) if np.ma.isMaskedArray(given) else np.array(given)
             values = values if values.dtype.kind in "iufb" else values.astype(float)
         except (TypeError, ValueError) as error:
             raise ModelError(f"The data for '{name}' are not an array of numbers: {error}.") from None

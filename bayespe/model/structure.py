@@ -67,7 +67,7 @@ class Structure:
                 )
             if step.dtype:
                 variable = pt.as_tensor(variable).astype(step.dtype)
-                # An axis must be known to have length one if it is to broadcast. SpecifyShape takes a second to compile.
+                # An axis broadcasts only if known to have length one. SpecifyShape takes a second to compile.
                 if unknown := [
                     axis for axis, single in enumerate(step.single) if single and variable.type.shape[axis] != 1
                 ]:

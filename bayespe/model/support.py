@@ -93,7 +93,7 @@ def blame(spec: Spec, factor: Factor, bad: Array, cause: str) -> ModelError:
         rows = values.shape[: bad.ndim - 1]
         if fits(bad.shape[:-1], rows) and (bad.ndim > 1 or values.ndim == 1):
             index, subscript = position(np.broadcast_to(bad, (*rows, bad.shape[-1])))
-            value = values[(*index[:-1], ..., index[-1] % values.shape[-1])]
+            value = values[(*index[:-1], ..., index[-1] % values.shape[-1])]  # type: ignore[arg-type]
             return ModelError(f"{factor.name}{subscript} is {value}, {cause}.")
     return ModelError(f"'{factor.name}' has a value {cause}.")
 

@@ -44,6 +44,7 @@ class Unconstrained:
                 self.leaves[name] = parameter.node
                 continue
             u = self.leaves[name] = leaf("Free", name + "__", "float64", parameter.node.ndim)
+            jacobian: Node | None
             if (bijection := parameter.bijection) is not None:
                 self.leaves[name], x, jacobian = bijection.unconstrained, bijection.backward, bijection.log_jacobian
             elif name in standardised:

@@ -74,7 +74,7 @@ def standard_error(draws: Array) -> Array:
 
 @np.errstate(all="ignore")
 def tail_shape(draws: Array) -> Array:
-    """The Pareto shape of the heavier tail (Zhang and Stephens 2009): moments of order 1 / shape and up are infinite."""
+    """The Pareto shape of the heavier tail (Zhang and Stephens 2009). Moments from order 1 / shape are infinite."""
     flat = draws.reshape(len(draws), -1)
     count = int(min(0.2 * flat.shape[1], 3 * np.sqrt(flat.shape[1])))
     if count < 5:

@@ -94,7 +94,11 @@ def every_peak(line: Line, tolerance: float) -> Brackets:
                 np.broadcast_to(line.hints, (len(line), line.hints.shape[1])),
             ]
         )
-        found, count, points = zoom(line, scan(replace(line, hints=hints), points), tolerance), counts.max(), 2 * points
+        found, count, points = (
+            zoom(line, scan(replace(line, hints=hints), points), tolerance),
+            int(counts.max()),
+            2 * points,
+        )
     return found
 
 

@@ -42,7 +42,7 @@ class Surface:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Found:
-    """Distinct summits, by problem and best first. ``score`` is the height, or the log mass of a Normal fitted there."""
+    """Distinct summits, by problem and best first. ``score`` is the height, or the log mass of a fitted Normal."""
 
     summits: Summits
     problem: Array

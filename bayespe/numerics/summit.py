@@ -185,14 +185,13 @@ def _rough(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[Ar
         z = start if objective(start) < 1e99 else -start if objective(-start) < 1e99 else 0 * start
         for size in (0.3, 0.1, 0.03, 0.01, 0.01, 1e-3):
             if surface.slope is not None and dim > 6:
-                gradient = surface.slope
                 z = scipy.optimize.minimize(
                     objective,
                     z,
-                    jac=lambda z: -np.nan_to_num(gradient((u + frame @ z)[None])[0] @ frame),
+                    jac=lambda z, slope=surface.slope: -np.nan_to_num(slope((u + frame @ z)[None])[0] @ frame),
                     method="BFGS",
                     options={"gtol": 1e-9},
-                ).x  # noqa: B023
+                ).x
             else:
                 simplex = z + size * np.vstack([np.zeros(dim), np.linalg.qr(rng.standard_normal((dim, dim)))[0]])
                 z = scipy.optimize.minimize(

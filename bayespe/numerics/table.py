@@ -1,23 +1,17 @@
 """Integrates log densities of one variable, and keeps what CDFs, quantiles and expectations need."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.polynomial.chebyshev import chebvander
 
 from bayespe.numbers import EPSILON, Array
-from bayespe.numerics import panels as quadrature
-from bayespe.numerics.line import Line, along, fraction, group_max, padded, ranks, spans
-from bayespe.numerics.panels import Panels, Sums, Weight, series_at, weighted
+from bayespe.numerics.line import Line, padded, ranks
+from bayespe.numerics.panels import Sums, Weight, weighted
 from bayespe.numerics.peaks import NEGLIGIBLE, heavy_peaks
 
 _OUTWARD = np.array([3.0, 9.0, 40.0, 1e3, 1e6, 1e12, 1e24, 1e48])
-_CELLS = 64
 _TO_BOUND = np.array([0.05, 1e-3, 1e-8, 1e-20, 1e-50])
-#: The most values of a discrete variable that are visited between two neighbouring edges, for all groups together.
-MOST_ATOMS = 2**20
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -104,7 +98,8 @@ class Table(ABC):
         step = np.diff(self._probe_logs, axis=2) + np.diff(self._probe_gaps, axis=2)
         if weight is not None:
             log_size, sign = weight(
-                np.nan_to_num(self.probes, nan=self.centre[:, None, None]), np.arange(self.size)[:, None, None]
+                np.where(np.isnan(self.probes), self.centre[:, None, None], np.nan_to_num(self.probes)),
+                np.arange(self.size)[:, None, None],
             )
             logs, step = weighted(logs, log_size), step + np.diff(log_size, axis=2)
         rates = step / np.abs(np.diff(self._probe_gaps, axis=2))
@@ -201,186 +196,3 @@ class Table(ABC):
     def logpdf(self, x: Array, group: Array) -> Array:
         """For flat arrays."""
         return self.line(x, group) - self.log_total[group]
-
-
-class _Continuous(Table):
-    def _fill(self) -> None:
-        self._filled = self._live(None)
-        self.panels = self._evaluate(self.line, self._filled)
-
-    def _evaluate(self, line: Line, intervals: Array) -> Panels:
-        group, place = np.nonzero(intervals)
-        anchors = np.stack([line.lower, line.upper, self.centre], axis=1)[group]
-        return quadrature.evaluate(line, group, spans(self.edges[group, place], self.edges[group, place + 1], anchors))
-
-    def _normalise(self) -> None:
-        panels = quadrature.normalised(self.panels, self.log_total)
-        self.panels = panels[np.lexsort((along(panels.span, np.full(1, 0.5))[:, 0], panels.group))]
-        self._normal = replace(self.line, curve=lambda x, group: self.line.curve(x, group) - self.log_total[group])
-        self._tails = self.panels[np.zeros(0, int)]
-
-    def _sums(self, weight: Weight | None, breaks: Array | None, wanted: Array) -> Sums:
-        if weight is None:
-            self.panels, sums = quadrature.refine(self.line, self.panels[wanted[self.panels.group]], self.tolerance)
-            return sums
-        if (needed := self._live(weight) & ~self._filled & wanted[:, None]).any():
-            self._filled |= needed
-            self._tails = Panels.join([self._tails, self._evaluate(self._normal, needed)])
-        panels = Panels.join([self.panels, self._tails])
-        panels = panels[wanted[panels.group]]
-        for column in () if breaks is None else breaks.T:
-            start, stop = along(panels.span, np.array([0.0, 1.0])).T
-            x = column[panels.group]
-            at = fraction(panels.span, x)
-            within = (start < x) & (x < stop) & (at > 1e-12) & (at < 1 - 1e-12)
-            panels = Panels.join([panels[~within], panels[within].cut(self._normal, self.tolerance, at[within])])
-        return quadrature.refine(self._normal, panels, self.tolerance, weight)[1]
-
-    @cached_property
-    def _lookup(self) -> tuple[Array, Array, Array, Array, Array]:
-        """Each group's first and last panel; each panel's CDF at its end, and its series for the CDF and density."""
-        density = np.exp(self.panels.logs)
-        integral = density @ quadrature.TO_INTEGRAL
-        first, last, cumulative = self._index(self.panels.group, integral.sum(axis=1))
-        integral[:, 0] += cumulative - integral.sum(axis=1)
-        return first, last, cumulative, integral, density @ quadrature.TO_SERIES
-
-    def _place(self, x: Array, group: Array) -> tuple[Array, Array, Array]:
-        """The panel of each point, how far along it the point is, and whether it is inside."""
-        first, last = self._lookup[:2]
-        starts, stops = along(self.panels.span, np.array([0.0, 1.0])).T
-        panel = self._find(stops, first[group], last[group], x)
-        nearest = np.clip(x, starts[panel], stops[panel])
-        return panel, np.clip(fraction(self.panels.span[panel], nearest), 0, 1), nearest == x
-
-    @np.errstate(all="ignore")
-    def cdf(self, x: Array, group: Array) -> Array:
-        panel, t, _ = self._place(x, group)
-        return np.clip(series_at(self._lookup[3][panel], t), 0, 1)
-
-    @np.errstate(all="ignore")
-    def logpdf(self, x: Array, group: Array) -> Array:
-        if not self.line.costly:
-            return super().logpdf(x, group)
-        panel, t, inside = self._place(x, group)
-        series = self.panels.logs @ quadrature.TO_SERIES
-        smooth = np.abs(series[:, -2:]).sum(axis=1) < 1e-4
-        logs = np.where(
-            smooth[panel], series_at(series[panel], t), np.log(series_at(self._lookup[4][panel], t).clip(1e-300))
-        )
-        logs -= quadrature.log_stretch(self.panels.span[panel], x[:, None])[:, 0]
-        logs[~inside] = super().logpdf(x[~inside], group[~inside])
-        return logs
-
-    @cached_property
-    def _cells(self) -> tuple[Array, Array]:
-        """At even steps along each panel: the group plus the CDF, which rises throughout, and the density."""
-        t = np.linspace(-1, 1, _CELLS + 1)
-        cdf, density = (series @ chebvander(t, series.shape[1] - 1).T for series in self._lookup[3:])
-        return np.maximum.accumulate((cdf.clip(0, 1) + self.panels.group[:, None]).ravel()), density.clip(
-            1e-300
-        ).ravel()
-
-    @np.errstate(all="ignore")
-    def draw(self, q: Array, group: Array) -> Array:
-        keys, density = self._cells
-        first, last = ((_CELLS + 1) * end[group] for end in self._lookup[:2])
-        cell = np.clip(np.searchsorted(keys, q + group) - 1, first, last + _CELLS - 1)
-        share = np.clip(np.nan_to_num((q + group - keys[cell]) / (keys[cell + 1] - keys[cell])), 0, 1)
-        # Within a cell the density is taken as a straight line.
-        left, right = (
-            density[cell] / (density[cell] + density[cell + 1]),
-            density[cell + 1] / (density[cell] + density[cell + 1]),
-        )
-        within = np.nan_to_num(share / (left + np.sqrt(left**2 + share * (right - left))))
-        panel, place = np.divmod(cell, _CELLS + 1)
-        return self.line.clip(
-            along(self.panels.span[panel], np.minimum((place + within) / _CELLS, 1)[:, None])[:, 0], group
-        )
-
-    @np.errstate(all="ignore")
-    def quantile(self, q: Array, group: Array) -> Array:
-        first, last, cumulative, integral, series = self._lookup
-        panel = self._find(cumulative, first[group], last[group], q)
-        integral, series = integral[panel], series[panel]
-        t, low, high = np.full(len(q), 0.5), np.zeros(len(q)), np.ones(len(q))
-        active = np.arange(len(q))
-        for _ in range(60):
-            now = t[active]
-            excess = series_at(integral[active], now) - q[active]
-            low[active], high[active] = np.where(excess < 0, now, low[active]), np.where(excess < 0, high[active], now)
-            newton = now - excess / series_at(series[active], now)
-            safe = (newton >= low[active]) & (newton <= high[active])
-            t[active] = np.where(safe, newton, (low[active] + high[active]) / 2)
-            active = active[np.abs(t[active] - now) > np.where(safe, 1e-8, 1e-14)]
-            if not len(active):
-                break
-        return self.line.clip(along(self.panels.span[panel], t[:, None])[:, 0], group)
-
-
-class _Discrete(Table):
-    """Sums over integers. In an interval too long for that, each visited value stands for its neighbours."""
-
-    def _fill(self) -> None:
-        self._filled = self._live(None)
-        self._only = np.flatnonzero(np.isnan(self.edges[:, 1:]).all(axis=1))
-        self.group, self.x, self.count, self.logs = self._evaluate(self._filled, self._only)
-
-    def _evaluate(self, intervals: Array, single: Array) -> tuple[Array, Array, Array, Array]:
-        group, place = np.nonzero(intervals)
-        start, stop = self.edges[group, place], self.edges[group, place + 1]
-        stop = stop + (stop == self.line.ends[1][group])
-        group, start, stop = (
-            np.append(a, b)
-            for a, b in ((group, single), (start, self.edges[single, 0]), (stop, self.edges[single, 0] + 1))
-        )
-        visits = np.minimum(stop - start, max(MOST_ATOMS // (4 * self.size), 4096)).astype(int)
-        interval = np.repeat(np.arange(len(group)), visits)
-        rank = np.arange(len(interval)) - np.repeat(np.cumsum(visits) - visits, visits)
-        span = spans(start, stop, self.centre[group, None] + 0.5)[interval]
-        cell = np.rint(along(span, (rank[:, None] + [0, 1]) / visits[interval, None]))
-        cell = np.where((stop - start == visits)[interval, None], (start[interval] + rank)[:, None] + [0, 1], cell)
-        used = cell[:, 1] > cell[:, 0]
-        group, count = group[interval][used], np.diff(cell[used])[:, 0]
-        x = cell[used, 0] + (count - 1) // 2
-        logs = self.line(x, group)
-        even = count % 2 == 0
-        logs[even] = np.logaddexp(logs[even], self.line(x[even] + 1, group[even])) - np.log(2)
-        return group, x, count, logs + np.log(count)
-
-    def _normalise(self) -> None:
-        order = np.lexsort((self.x, self.group))
-        self.group, self.x, self.count, self.logs = (a[order] for a in (self.group, self.x, self.count, self.logs))
-        self._lookup = self._index(self.group, np.exp(self.logs - self.log_total[self.group]))
-
-    def _sums(self, weight: Weight | None, breaks: Array | None, wanted: Array) -> Sums:
-        if weight is not None and (needed := self._live(weight) & ~self._filled & wanted[:, None]).any():
-            self._filled |= needed
-            known = (self.group, self.x, self.count, self.logs)
-            more = self._evaluate(needed, np.zeros(0, int))
-            self.group, self.x, self.count, self.logs = map(np.concatenate, zip(known, more, strict=True))
-            self._normalise()
-        logs, sign = self.logs - self.log_total[self.group], np.ones(1)
-        if weight is not None:
-            log_size, sign = weight(self.x, self.group)
-            logs = weighted(logs, log_size)
-        shift = group_max(logs, self.group, self.size)
-        sizes = np.where(logs == shift[self.group], logs > -np.inf, np.exp(logs - shift[self.group]))
-        stride = (self.count - 1) / (np.abs(self.x - self.centre[self.group]) + self.width[self.group])
-        parts = (sizes * sign, sizes, sizes * (stride**2 + stride / self.count + 8 * EPSILON))
-        return Sums(shift, *(np.bincount(self.group, part, self.size) for part in parts))
-
-    def cdf(self, x: Array, group: Array) -> Array:
-        first, last, cumulative = self._lookup
-        atom = self._find(self.x, first[group], last[group], np.floor(x) + 1)
-        atom = np.where(self.x[atom] <= x, atom, atom - 1)
-        return np.where(atom < first[group], 0.0, np.minimum(cumulative[atom], 1.0))
-
-    def quantile(self, q: Array, group: Array) -> Array:
-        first, last, cumulative = self._lookup
-        return self.x[self._find(cumulative, first[group], last[group], q - 1e-12)]
-
-
-@np.errstate(all="ignore")
-def tabulate(line: Line, tolerance: float = 1e-11) -> Table:
-    return (_Discrete if line.discrete else _Continuous)(line, tolerance)

@@ -145,8 +145,8 @@ def plot_loss(loss: Loss, laws: Mapping[str, tuple[Law, Layout]], actions: Mappi
         (law, layout), best = laws[name], actions[name].value
         grid = np.where(np.isfinite(best), best, law.centre())[:, None] + law.scale()[:, None] * np.linspace(-3, 3, 49)
         values = np.transpose(
-            [law.rough(lambda x, e, a=a: loss(x, a[e]), loss.corners(a)) for a in np.nan_to_num(grid.T)]
-        )  # type: ignore[misc]
+            [law.rough(lambda x, e, a=a: loss(x, a[e]), loss.corners(a)) for a in np.nan_to_num(grid.T)]  # type: ignore[misc]
+        )
         for row, colour in zip(range(min(law.size, len(COLOURS))), COLOURS, strict=False):
             panel.plot(
                 grid[row], values[row], color=colour, label=literal(layout.labels(name)[row]) if law.size > 1 else None

@@ -11,9 +11,11 @@ import matplotlib.pyplot as plt
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #1a1a1a }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: .5rem 0; display: block; overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: .5rem 0 }
+table { display: block; overflow-x: auto }
 th, td { padding: .2rem .8rem; border-bottom: 1px solid #ddd; text-align: left; white-space: nowrap }
-pre { background: #f5f5f5; padding: .8rem; overflow-x: auto } img { max-width: 100% } footer { color: #555; margin-top: 2rem }
+pre { background: #f5f5f5; padding: .8rem; overflow-x: auto } img { max-width: 100% }
+footer { color: #555; margin-top: 2rem }
 """
 
 
@@ -53,5 +55,8 @@ def page(title: str, model: str, posterior: Any, seed: int | None, notes: Sequen
         f"{name} {version(name)}" for name in ("bayespe", "pymc", "pytensor", "nutpie", "arviz", "numpy", "scipy")
     )
     parts.append(f"<footer>{'No random numbers were used' if seed is None else f'Seed {seed}'}. {versions}.</footer>")
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title><style>{_STYLE}</style>'
+    head = (
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f"<title>{escape(title)}</title><style>{_STYLE}</style>"
+    )
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(parts) + "\n</body></html>\n"

@@ -86,6 +86,10 @@ def _data_groups(spec: Spec) -> dict[str, xr.Dataset]:
     observed = {factor.name: spec.evaluate(factor.value) for factor in spec.observed if factor.value is not None}
     constant = {name: values for name, values in spec.data.items() if name not in observed}
     return {
-        title: dataset({name: x.copy() for name, x in arrays.items()}, {name: layout_of(spec, name, x.shape[:-1]) for name, x in arrays.items()})
-        for title, arrays in (("observed_data", observed), ("constant_data", constant)) if arrays
-    }  # fmt: skip
+        title: dataset(
+            {name: x.copy() for name, x in arrays.items()},
+            {name: layout_of(spec, name, x.shape[:-1]) for name, x in arrays.items()},
+        )
+        for title, arrays in (("observed_data", observed), ("constant_data", constant))
+        if arrays
+    }

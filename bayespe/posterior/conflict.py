@@ -34,7 +34,8 @@ class Conflict:
         verdict = (
             "The data conflict with the prior" if self.p_value < 0.05 else "No sign of conflict between prior and data"
         )
-        return f"{verdict}: p = {self.p_value:.2g} ± {self.error:.1g}\n{self.table.to_string(float_format='{:.4g}'.format)}"
+        table = self.table.to_string(float_format="{:.4g}".format)
+        return f"{verdict}: p = {self.p_value:.2g} ± {self.error:.1g}\n{table}"
 
 
 @np.errstate(all="ignore")

@@ -44,7 +44,8 @@ def derived_law(exact: Exact, quantity: Quantity, *, may_sample: bool = True) ->
         )
     densities = {name: law for name in sorted(quantity.needs) if isinstance(law := laws.get(name), Density)}
     size = quantity.layout.size * exact.spec.batch
-    source, parts = np.full(size, _SEVERAL), []
+    source = np.full(size, _SEVERAL)
+    parts: list[tuple[Array, Law]] = []
     if len(densities) == len(quantity.needs):
         source, values = _sources(quantity, densities, size)
         parts.append((source == _CONSTANT, Known(Numbers.of(values[source == _CONSTANT]))))

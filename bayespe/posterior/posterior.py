@@ -52,7 +52,7 @@ class Posterior:
 
     @property
     def method(self) -> str:
-        """Where the estimates come from: "nuts", "mcmc", "closed_form" or "quadrature"; "simulation" for some predictives."""
+        """The source of the estimates: "nuts", "mcmc", "closed_form", "quadrature" or, if predictive, "simulation"."""
         return self._source.method
 
     @property
@@ -302,7 +302,7 @@ class Posterior:
         )
 
     def plot(self, of: Of = None) -> Any:
-        """Prior, likelihood and posterior with the three estimates, or a forest plot for a vector. Returns the figure."""
+        """Prior, likelihood and posterior with the three estimates, or a vector's forest plot. Returns the figure."""
         from bayespe.pictures.posterior import plot_posterior
 
         quantities = {
@@ -331,7 +331,7 @@ class Posterior:
         )
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write netCDF that ArviZ opens and ``bayespe.load`` restores. An existing file is replaced whole or not at all."""
+        """Write netCDF that ArviZ opens and ``bayespe.load`` restores. A file is replaced whole or not at all."""
         write(self._stored(), path)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -350,7 +350,8 @@ class Posterior:
 
     def _repr_html_(self) -> str:
         rows, remarks = self._shown()
-        return f"<div><b>{summary.heading(self._fit)}</b>{summary.html_table(rows)}{'<br>'.join(map(escape, remarks))}</div>"
+        below = "<br>".join(map(escape, remarks))
+        return f"<div><b>{summary.heading(self._fit)}</b>{summary.html_table(rows)}{below}</div>"
 
 
 def _restored(tree: xr.DataTree) -> Posterior:

@@ -58,7 +58,7 @@ def of_model(spec: Spec) -> dict[str, Quantity]:
 def at_point(quantity: Quantity, point: Mapping[str, Numbers], known: Mapping[str, Quantity]) -> Numbers:
     """The quantity at an estimate of the free variables. It is withheld where it depends on one that is."""
     if quantity.variable in point:
-        return point[quantity.variable]
+        return point[str(quantity.variable)]
     used, points = {name: point[name] for name in sorted(quantity.needs)}, {}
     for number, (name, found) in enumerate(used.items()):
         # The estimate; moved by its error, all one way and alternately; and with other stand-ins for NaN.

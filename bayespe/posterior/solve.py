@@ -56,7 +56,8 @@ def solve_by_sampling(exact: Exact, request: Request) -> Fit:
                     source=ExactSource(full),
                     notes=(*fit.notes, "The estimates are exact: the draws were too coarse for the precision."),
                 )
-            note = f"The precision was not reached within {draws} draws a chain: errors go up to {excess * request.precision:.2g} sd."
+            worst = excess * request.precision
+            note = f"The precision was not reached within {draws} draws a chain: errors go up to {worst:.2g} sd."
             return replace(fit, notes=(*fit.notes, note))
         draws = int(min(most, draws * min(max(1.3 * excess**2, 2), 1000)))
         fit = replace(_once(fit.source.exact, replace(request, draws=draws)), request=request)

@@ -127,7 +127,7 @@ class ExactSource(Source):
 
     def evidence(self) -> Evidence:
         require_proper_prior(self.exact.spec, "The evidence")
-        return Evidence(*map(float, self.exact.log_evidence()), self.method)  # type: ignore[call-arg]
+        return _exact_evidence(self.exact)
 
 
 class SampledSource(Source):
@@ -200,7 +200,12 @@ class SampledSource(Source):
         exact = self.exact
         require_proper_prior(exact.spec, "The evidence")
         if not exact.unsolved:
-            return Evidence(*map(float, exact.log_evidence()), exact.method)  # type: ignore[call-arg]
+            return _exact_evidence(exact)
         if not self.trusted:
             raise Unavailable(f"The evidence is withheld: {Status.UNRELIABLE.reason}.")
         return bridge(exact.spec.only(factor for factor in exact.spec.factors if factor not in exact.leaves), self.run)
+
+
+def _exact_evidence(exact: Exact) -> Evidence:
+    log, error = exact.log_evidence()
+    return Evidence(float(log), float(error), exact.method)

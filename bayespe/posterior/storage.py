@@ -140,16 +140,14 @@ def read(path: str | os.PathLike[str]) -> Fit:
 
 def from_tree(tree: xr.DataTree) -> Fit:
     source = StoredSource(tree)
-    record, own = source.record, tree["bayespe"]
+    record, own = source.record, tree["bayespe"].to_dataset()
     diagnostics = validation = None
     if record["diagnostics"]:
         mixing = {
             v["name"]: own[f"mixing_{i}"].values for i, v in enumerate(record["variables"]) if f"mixing_{i}" in own
         }
-        diagnostics = Diagnostics(
-            **{title: {name: x[i] for name, x in mixing.items()} for i, title in enumerate(_PER_ELEMENT)},
-            **record["diagnostics"],
-        )
+        columns = {title: {name: x[i] for name, x in mixing.items()} for i, title in enumerate(_PER_ELEMENT)}
+        diagnostics = Diagnostics(**columns | record["diagnostics"])
     if found := record.get("validation"):
         import pandas as pd
 
@@ -171,14 +169,15 @@ class StoredSource(Source):
 
     def __init__(self, tree: xr.DataTree) -> None:
         super().__init__()
-        own = tree["bayespe"]
+        own, posterior = tree["bayespe"].to_dataset(), tree["posterior"].to_dataset()
         self.whole, self.stored_tree, self.record = tree, tree.drop_nodes("bayespe"), json.loads(own.attrs["record"])
         self.method, codes = (
             self.record["method"],
             np.array([Status(name).code for name in self.record["statuses"]], np.int8),
         )
-        coords = {dim: x.values for dim, x in (*tree["posterior"].coords.items(), *own.coords.items())}
-        self.quantities, self._answers, self._tables, self._draws = {}, {}, {}, {}
+        coords = {dim: x.values for dim, x in (*posterior.coords.items(), *own.coords.items())}
+        self.quantities, self._tables, self._draws = {}, {}, {}
+        self._answers: dict[tuple[Any, str | None], Numbers] = {}
         for number, variable in enumerate(self.record["variables"]):
             name, dims = variable["name"], tuple(variable["dims"])
             labelled = {dim: coords[dim] for dim in dims if dim in coords and not dim.startswith(f"{name}_dim_")}
@@ -190,14 +189,18 @@ class StoredSource(Source):
             }
             if f"quantiles_{number}" in own:
                 self._tables[name] = own[f"quantiles_{number}"].values
-            if variable["draws_hold"] and name in tree["posterior"]:
-                chains = tree["posterior"][name].values
+            if variable["draws_hold"] and name in posterior:
+                chains = posterior[name].values
                 self._draws[name] = (
                     own[f"draws_{number}"].values
                     if f"draws_{number}" in own
                     else np.moveaxis(chains.reshape(*chains.shape[:2], -1), 2, 0)
                 )
-        self._controls = Controls(*own["controls"].values, self.record["lost"]) if "controls" in own else None
+        self._controls = (
+            Controls(own["controls"].values[0], own["controls"].values[1], self.record["lost"])
+            if "controls" in own
+            else None
+        )
 
     @property
     def description(self) -> list[str]:

@@ -71,10 +71,11 @@ def cells(columns: Columns, layouts: Mapping[str, Layout]) -> list[list[str]]:
             continue
         for index, label in enumerate(layout.labels(name)[:MOST_ROWS_SHOWN]):
             sd = columns["sd"][name].value[index]
-            rows.append([label, *(
-                f"{sd:.4g}" if title == "sd" else with_error(found[name].value[index], 0 if title == "map" else found[name].error[index], sd)
-                for title, found in columns.items()
-            )])  # fmt: skip
+            row = [label]
+            for title, found in columns.items():
+                error = 0 if title == "map" else found[name].error[index]
+                row.append(f"{sd:.4g}" if title == "sd" else with_error(found[name].value[index], error, sd))
+            rows.append(row)
         rows += [[f"... {layout.size - MOST_ROWS_SHOWN} more"]] * (layout.size > MOST_ROWS_SHOWN)
     return rows
 

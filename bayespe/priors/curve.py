@@ -15,8 +15,9 @@ from pymc.distributions.shape_utils import rv_size_is_none
 from bayespe.errors import InputError
 from bayespe.laws.density import Density
 from bayespe.numbers import Array, on_arrays
+from bayespe.numerics.continuous import ContinuousTable
 from bayespe.numerics.line import FAR, Line, from_real, inside, to_real
-from bayespe.numerics.table import tabulate
+from bayespe.numerics.tabulate import tabulate
 
 type LogDensity = Callable[[Array], Array]
 
@@ -192,7 +193,7 @@ def _trend(curve: LogDensity, last: float, anchor: float, toward_anchor: bool) -
         lambda g: g**3,
         lambda g: g**4,
     ]
-    fits = []
+    fits: list[Any] = []
     for chosen in ([0, 1], [0, 4], [0, 1, 4], [0, 4, 5], [0, 1, 2], [0, 1, 3], [0, 1, 4, 5], [0, 4, 5, 6, 7]):
         design = np.stack([terms[k](g) for k in chosen], axis=1)
         coef = np.linalg.lstsq(design, seen)[0]
@@ -202,18 +203,21 @@ def _trend(curve: LogDensity, last: float, anchor: float, toward_anchor: bool) -
         fits.append((max(np.abs(design @ coef - seen).max(), 1e-9) if falls else np.inf, len(fits), chosen, coef))
     _, _, chosen, coef = min(fits)
     return lambda x: np.nan_to_num(
-        sum(c * terms[k](reach(x)) for c, k in zip(coef, chosen, strict=True)), nan=-np.inf, neginf=-np.inf
+        np.sum([c * terms[k](reach(x)) for c, k in zip(coef, chosen, strict=True)], axis=0), nan=-np.inf, neginf=-np.inf
     )
 
 
 def _pieces(curve: LogDensity, low: float, high: float, law: Density) -> tuple[Array, Array]:
-    """Edges on the real line, and between each two the coefficients of a polynomial on (-1, 1); NaN for zero density."""
+    """Edges on the real line, and between each two a polynomial's coefficients on (-1, 1); NaN for zero density."""
     lower, upper = np.array(low), np.array(high)
     floor, ceiling = to_real(np.array(inside(lower, upper)), lower, upper)
-    known = to_real(np.concatenate([law.table.panels.x[:, [0, -1]].ravel(), law.table.edges[0]]), lower, upper)
+    table = law.table
+    assert isinstance(table, ContinuousTable)
+    known = to_real(np.concatenate([table.panels.x[:, [0, -1]].ravel(), table.edges[0]]), lower, upper)
     edges = np.unique(np.round(np.clip(np.append(known[np.isfinite(known)], [floor, ceiling]), floor, ceiling), 14))
     edges = edges[np.append(True, np.diff(edges) > 1e-9 * np.abs(edges[1:]))]
-    start, stop, done = edges[:-1], edges[1:], []
+    start, stop = edges[:-1], edges[1:]
+    done: list[Any] = []
     design, checks = (np.vander(x, _DEGREE + 1) for x in (_NODES, np.append(_NODES, _CHECKS)))
     for depth in range(400):
         middle, half = (start + stop) / 2, (stop - start) / 2
@@ -229,7 +233,7 @@ def _pieces(curve: LogDensity, low: float, high: float, law: Density) -> tuple[A
         unit = law.table.width[0] if np.isinf([low, high]).all() else 0.01
         tiny = (
             (half < 1e-11 * np.maximum(np.abs(middle), unit))
-            | (sum(map(len, done)) + 2 * len(start) > _MOST_PIECES)
+            | (sum(len(part) for part in done) + 2 * len(start) > _MOST_PIECES)
             | (depth == 399)
         )
         coef[~good] = 0

@@ -94,10 +94,18 @@ def empirical_bayes(
     reach = np.where(np.isfinite(lower) | np.isfinite(upper), 30, 1e15)
     limits = np.maximum(floor, start - reach)[None], np.minimum(ceiling - 6 * (ceiling < 200), start + reach)[None]
     none = [np.zeros((1, 0))] * len(start)
-    found = highest(Surface(
-        height=lambda u, problem: np.array([log_evidence(row) for row in u]), declared=lambda u, problem: from_real(u, lower, upper),
-        start=start[None], limits=limits, discrete=np.zeros(len(start), bool), spots=none, kinks=none, cost=np.inf,
-    ))[0]  # fmt: skip
+    found = highest(
+        Surface(
+            height=lambda u, problem: np.array([log_evidence(row) for row in u]),
+            declared=lambda u, problem: from_real(u, lower, upper),
+            start=start[None],
+            limits=limits,
+            discrete=np.zeros(len(start), bool),
+            spots=none,
+            kinks=none,
+            cost=np.inf,
+        )
+    )[0]
     if (
         found.status.code > Status.BOUNDARY.code
         or (to_real(found.value, lower, upper) > limits[1][0] - 1)[np.isinf(upper)].any()

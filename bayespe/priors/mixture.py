@@ -111,7 +111,7 @@ def _fit(family: Family, x: Array, count: int) -> tuple[float, Array, Array, Arr
     bounds = [(-6, 6)] * count + [(None, None)] * count + [(np.log(max(0.01, 1 / len(x))), 3)] * count
     best = min(
         (
-            optimize.minimize(cost, np.ravel(start), method="L-BFGS-B", bounds=bounds, options={"maxiter": 200})
+            optimize.minimize(cost, np.array(start).ravel(), method="L-BFGS-B", bounds=bounds, options={"maxiter": 200})
             for start in starts
         ),
         key=lambda fit: fit.fun,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -31,10 +32,10 @@ class Checks:
     p: Array
 
     @classmethod
-    def of(cls, kind: object, element: Array, seen: Array, expected: object, p: Array, other: object = -1) -> "Checks":
+    def of(cls, kind: Any, element: Array, seen: Array, expected: Any, p: Array, other: Any = -1) -> "Checks":
         return cls(
             *(np.ravel(x) for x in np.broadcast_arrays(np.asarray(kind, "U12"), element, other, seen, expected, p))
-        )  # type: ignore[arg-type]
+        )
 
     @classmethod
     def join(cls, parts: list["Checks"]) -> "Checks":
@@ -131,7 +132,7 @@ def _reference(exact: Exact, laws: Mapping[str, Density], draws: int) -> tuple[A
 
 @np.errstate(all="ignore")
 def dependence_checks(u: Array, exact: Exact, laws: Mapping[str, Density]) -> Checks:
-    """For neighbours and the most correlated pairs: the mean square of the difference, and whether one scales the other."""
+    """For neighbours and the most correlated pairs: the mean square gap, and whether one scales the other."""
     size, draws = len(u), u[0].size
     group, reference, weights = _reference(exact, laws, draws)
     row = np.where(group >= 0, np.cumsum(group >= 0) - 1, 0)
@@ -173,5 +174,5 @@ def dependence_checks(u: Array, exact: Exact, laws: Mapping[str, Density]) -> Ch
         score = (positive_score if function is gap else plain_score)(seen, expected, variance, effective)
         p = np.where(variance > 1e-12, p_value(score, lags, draws), 1.0)  # Two shares of one whole have no gap.
         shown = (sign * (1 - seen / 2), sign * (1 - expected / 2)) if function is gap else (seen, expected)
-        found.append(Checks.of(kind, a, *shown, p, b))
+        found.append(Checks.of(kind, a, shown[0], shown[1], p, b))
     return Checks.join(found)

@@ -178,7 +178,7 @@ def _findings(checks: Checks, failed: Array, labels: list[str], u: Array) -> lis
     plainness = {"mode weight": 0, "location": 1, "spread": 1, "centre": 2, "width": 2}
     chosen: dict[int, int] = {}
     for test in sorted(
-        failed, key=lambda test: (plainness.get(checks.kind[test], 3), checks.other[test] >= 0, checks.p[test])
+        failed, key=lambda test: (plainness.get(str(checks.kind[test]), 3), checks.other[test] >= 0, checks.p[test])
     ):
         chosen.setdefault(int(checks.element[test]), test)
     return [
@@ -196,7 +196,8 @@ def _describe(checks: Checks, test: int, labels: list[str], u: Array) -> str:
     z = scores(u[checks.element[test]])
     shift, ratio = z.mean(), z.std()
     place = f"mean of {name} is {abs(shift):.2g} sd too {'high' if shift > 0 else 'low'}"
-    spread = f"sd of {name} is {abs(ratio - 1):.{0 if abs(ratio - 1) > 0.05 else 1}%} too {'large' if ratio > 1 else 'small'}"
+    digits = 0 if abs(ratio - 1) > 0.05 else 1
+    spread = f"sd of {name} is {abs(ratio - 1):.{digits}%} too {'large' if ratio > 1 else 'small'}"
     match kind:
         case "location" | "centre" | "spread" | "width":
             both = min(abs(shift), abs(ratio - 1)) > 0.1

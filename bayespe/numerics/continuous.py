@@ -1,0 +1,130 @@
+"""The Table of a continuous variable: a Chebyshev series on each panel."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from numpy.polynomial.chebyshev import chebvander
+
+from bayespe.numbers import Array
+from bayespe.numerics import panels as quadrature
+from bayespe.numerics.line import Line, along, fraction, spans
+from bayespe.numerics.panels import Panels, Sums, Weight, series_at
+from bayespe.numerics.table import Table
+
+_CELLS = 64
+
+
+class ContinuousTable(Table):
+    def _fill(self) -> None:
+        self._filled = self._live(None)
+        self.panels = self._evaluate(self.line, self._filled)
+
+    def _evaluate(self, line: Line, intervals: Array) -> Panels:
+        group, place = np.nonzero(intervals)
+        anchors = np.stack([line.lower, line.upper, self.centre], axis=1)[group]
+        return quadrature.evaluate(line, group, spans(self.edges[group, place], self.edges[group, place + 1], anchors))
+
+    def _normalise(self) -> None:
+        panels = quadrature.normalised(self.panels, self.log_total)
+        self.panels = panels[np.lexsort((along(panels.span, np.full(1, 0.5))[:, 0], panels.group))]
+        self._normal = replace(self.line, curve=lambda x, group: self.line.curve(x, group) - self.log_total[group])
+        self._tails = self.panels[np.zeros(0, int)]
+
+    def _sums(self, weight: Weight | None, breaks: Array | None, wanted: Array) -> Sums:
+        if weight is None:
+            self.panels, sums = quadrature.refine(self.line, self.panels[wanted[self.panels.group]], self.tolerance)
+            return sums
+        if (needed := self._live(weight) & ~self._filled & wanted[:, None]).any():
+            self._filled |= needed
+            self._tails = Panels.join([self._tails, self._evaluate(self._normal, needed)])
+        panels = Panels.join([self.panels, self._tails])
+        panels = panels[wanted[panels.group]]
+        for column in () if breaks is None else breaks.T:
+            start, stop = along(panels.span, np.array([0.0, 1.0])).T
+            x = column[panels.group]
+            at = fraction(panels.span, x)
+            within = (start < x) & (x < stop) & (at > 1e-12) & (at < 1 - 1e-12)
+            panels = Panels.join([panels[~within], panels[within].cut(self._normal, self.tolerance, at[within])])
+        return quadrature.refine(self._normal, panels, self.tolerance, weight)[1]
+
+    @cached_property
+    def _lookup(self) -> tuple[Array, Array, Array, Array, Array]:
+        """Each group's first and last panel; each panel's CDF at its end, and its series for the CDF and density."""
+        density = np.exp(self.panels.logs)
+        integral = density @ quadrature.TO_INTEGRAL
+        first, last, cumulative = self._index(self.panels.group, integral.sum(axis=1))
+        integral[:, 0] += cumulative - integral.sum(axis=1)
+        return first, last, cumulative, integral, density @ quadrature.TO_SERIES
+
+    def _place(self, x: Array, group: Array) -> tuple[Array, Array, Array]:
+        """The panel of each point, how far along it the point is, and whether it is inside."""
+        first, last = self._lookup[:2]
+        starts, stops = along(self.panels.span, np.array([0.0, 1.0])).T
+        panel = self._find(stops, first[group], last[group], x)
+        nearest = np.clip(x, starts[panel], stops[panel])
+        return panel, np.clip(fraction(self.panels.span[panel], nearest), 0, 1), nearest == x
+
+    @np.errstate(all="ignore")
+    def cdf(self, x: Array, group: Array) -> Array:
+        panel, t, _ = self._place(x, group)
+        return np.clip(series_at(self._lookup[3][panel], t), 0, 1)
+
+    @np.errstate(all="ignore")
+    def logpdf(self, x: Array, group: Array) -> Array:
+        if not self.line.costly:
+            return super().logpdf(x, group)
+        panel, t, inside = self._place(x, group)
+        series = self.panels.logs @ quadrature.TO_SERIES
+        smooth = np.abs(series[:, -2:]).sum(axis=1) < 1e-4
+        logs = np.where(
+            smooth[panel], series_at(series[panel], t), np.log(series_at(self._lookup[4][panel], t).clip(1e-300))
+        )
+        logs -= quadrature.log_stretch(self.panels.span[panel], x[:, None])[:, 0]
+        logs[~inside] = super().logpdf(x[~inside], group[~inside])
+        return logs
+
+    @cached_property
+    def _cells(self) -> tuple[Array, Array]:
+        """At even steps along each panel: the group plus the CDF, which rises throughout, and the density."""
+        t = np.linspace(-1, 1, _CELLS + 1)
+        cdf, density = (series @ chebvander(t, series.shape[1] - 1).T for series in self._lookup[3:])
+        return np.maximum.accumulate((cdf.clip(0, 1) + self.panels.group[:, None]).ravel()), density.clip(
+            1e-300
+        ).ravel()
+
+    @np.errstate(all="ignore")
+    def draw(self, q: Array, group: Array) -> Array:
+        keys, density = self._cells
+        first, last = ((_CELLS + 1) * end[group] for end in self._lookup[:2])
+        cell = np.clip(np.searchsorted(keys, q + group) - 1, first, last + _CELLS - 1)
+        share = np.clip(np.nan_to_num((q + group - keys[cell]) / (keys[cell + 1] - keys[cell])), 0, 1)
+        # Within a cell the density is taken as a straight line.
+        left, right = (
+            density[cell] / (density[cell] + density[cell + 1]),
+            density[cell + 1] / (density[cell] + density[cell + 1]),
+        )
+        within = np.nan_to_num(share / (left + np.sqrt(left**2 + share * (right - left))))
+        panel, place = np.divmod(cell, _CELLS + 1)
+        return self.line.clip(
+            along(self.panels.span[panel], np.minimum((place + within) / _CELLS, 1)[:, None])[:, 0], group
+        )
+
+    @np.errstate(all="ignore")
+    def quantile(self, q: Array, group: Array) -> Array:
+        first, last, cumulative, integral, series = self._lookup
+        panel = self._find(cumulative, first[group], last[group], q)
+        integral, series = integral[panel], series[panel]
+        t, low, high = np.full(len(q), 0.5), np.zeros(len(q)), np.ones(len(q))
+        active = np.arange(len(q))
+        for _ in range(60):
+            now = t[active]
+            excess = series_at(integral[active], now) - q[active]
+            low[active], high[active] = np.where(excess < 0, now, low[active]), np.where(excess < 0, high[active], now)
+            newton = now - excess / series_at(series[active], now)
+            safe = (newton >= low[active]) & (newton <= high[active])
+            t[active] = np.where(safe, newton, (low[active] + high[active]) / 2)
+            active = active[np.abs(t[active] - now) > np.where(safe, 1e-8, 1e-14)]
+            if not len(active):
+                break
+        return self.line.clip(along(self.panels.span[panel], t[:, None])[:, 0], group)
