@@ -211,9 +211,8 @@ def _pieces(curve: LogDensity, low: float, high: float, law: Density) -> tuple[A
     """Edges on the real line, and between each two a polynomial's coefficients on (-1, 1); NaN for zero density."""
     lower, upper = np.array(low), np.array(high)
     floor, ceiling = to_real(np.array(inside(lower, upper)), lower, upper)
-    table = law.table
-    assert isinstance(table, ContinuousTable)
-    known = to_real(np.concatenate([table.panels.x[:, [0, -1]].ravel(), table.edges[0]]), lower, upper)
+    assert isinstance(law.table, ContinuousTable)
+    known = to_real(np.concatenate([law.table.panels.x[:, [0, -1]].ravel(), law.table.edges[0]]), lower, upper)
     edges = np.unique(np.round(np.clip(np.append(known[np.isfinite(known)], [floor, ceiling]), floor, ceiling), 14))
     edges = edges[np.append(True, np.diff(edges) > 1e-9 * np.abs(edges[1:]))]
     start, stop = edges[:-1], edges[1:]
