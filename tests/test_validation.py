@@ -165,3 +165,11 @@ def test_calibration_measures_overconfidence():
         build(lambda: pm.Normal("y", pm.Normal("x"), observed=0.0)), narrow, simulations=150, seed=0, progress=False
     )
     assert found.verdict == "failed" and found.table.loc["x", "sd_ratio"] < 0.85
+
+
+def test_a_fault_is_sized_in_the_variables_own_units():
+    with pm.Model() as model:
+        pm.Gamma("rate", 2, 1)
+    x = np.random.default_rng(0).gamma(1, size=(4, 5000))
+    finding = bpe.validate({"rate": x}, model).findings[0]
+    assert f"mean of rate is {(2 - x.mean()) / np.sqrt(2):.2g} sd too low" in finding

@@ -38,7 +38,7 @@ def shared_legend(figure: Any) -> None:
         entries.values(),
         entries.keys(),
         loc="outside lower center",
-        ncols=min(len(entries), 7),
+        ncols=min(len(entries), int(figure.get_figwidth() / 1.1)),
         frameon=False,
         fontsize="small",
     )

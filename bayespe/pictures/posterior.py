@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from scipy.ndimage import gaussian_filter1d
 
 from bayespe.errors import BayespeError
 from bayespe.inference.exact import Exact
@@ -52,14 +53,20 @@ def _heights(law: Law, x: Array) -> Array:
     """The density or the probabilities at x, from quantiles where they are not known."""
     if isinstance(law, Density):
         return np.exp(law.logpdf(x, _ZERO))
-    levels = (np.arange(4000) + 0.5) / 4000
-    step = 0.5 if law.discrete else np.ptp(x) / 60
-    values = law.spread(levels)[0]
-    high, low = (
-        np.minimum(x + step, values[-1] + step * law.discrete),
-        np.maximum(x - step, values[0] - step * law.discrete),
-    )
-    return (np.searchsorted(values, high) - np.searchsorted(values, low)) / len(values) / (high - low) * (high > low)
+    return _smoothed(law.spread((np.arange(4000) + 0.5) / 4000)[0], x, law.discrete)
+
+
+def _smoothed(values: Array, x: Array, discrete: bool) -> Array:
+    """The density of sorted values at evenly spaced x. It spreads no mass beyond them, where a bound may lie."""
+    step = 1.0 if discrete else x[1] - x[0]
+    counts = (np.searchsorted(values, x + step / 2) - np.searchsorted(values, x - step / 2)) / len(values) / step
+    if discrete:
+        return counts
+    inside = (x >= values[0]) & (x <= values[-1])
+    quartiles = np.quantile(values, [0.25, 0.75])
+    width = np.clip(np.ptp(quartiles) * len(values) ** -0.2 / step, 1, len(x) / 20)
+    mass, reach = gaussian_filter1d([counts, inside], width, mode="reflect")
+    return np.where(inside, mass / reach, 0)
 
 
 def _curves(panel: Any, fit: Fit, quantity: Quantity, law: Law, marks: Mapping[str, Array]) -> None:
@@ -113,13 +120,8 @@ def _prior(fit: Fit, quantity: Quantity, x: Array) -> tuple[Array, bool] | None:
             return _heights(law, x), True
     with suppress(BayespeError):
         if sum(map(spec.size, spec.parameters)) <= 500:
-            draws, step = (
-                np.sort(quantity.compute(draw_prior(spec, 20_000, np.random.default_rng(0)))[0]),
-                0.5 if quantity.discrete else np.ptp(x) / 20,
-            )
-            return (np.searchsorted(draws, x + step) - np.searchsorted(draws, x - step)) / len(draws) / (
-                2 * step
-            ), False
+            draws = quantity.compute(draw_prior(spec, 20_000, np.random.default_rng(0)))[0]
+            return _smoothed(np.sort(draws), x, quantity.discrete), False
     return None
 
 

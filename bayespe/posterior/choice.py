@@ -42,7 +42,9 @@ class Decision:
                 [verdict, "Expected loss:", *rows, f"Value of perfect information: {self.value_of_information:.6g}"]
             )
         counts = ", ".join(f"{name}: {int((self.best == name).sum())}" for name in self.expected_loss.action.values)
-        return f"Best of {self.best.size}: {counts}; {int(np.sum(self.too_close))} too close to call"
+        table = self.expected_loss.to_series().unstack("action", sort=False).assign(best=self.best.to_series())
+        heading = f"Best of {self.best.size}: {counts}; {int(np.sum(self.too_close))} too close to call"
+        return f"{heading}\nExpected loss:\n{table.to_string(max_rows=20, float_format='{:.4g}'.format)}"
 
 
 @np.errstate(all="ignore")

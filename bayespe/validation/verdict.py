@@ -124,7 +124,7 @@ def judge(draws: Mapping[str, Array], exact: Exact, alpha: float) -> Validation:
     if findings:
         p = 0.0
     elif p < alpha:
-        findings = _findings(checks, np.flatnonzero(counted & (adjusted < alpha)), labels, u)
+        findings = _findings(checks, np.flatnonzero(counted & (adjusted < alpha)), tabulate(), u)
     elif r_hat.max() > 1.05 or ess.min() < LEAST_ESS:
         worst = int(r_hat.argmax() if r_hat.max() > 1.05 else ess.argmin())
         trouble = f"are stuck or disagree (R-hat {r_hat[worst]:.2f})" if r_hat.max() > 1.05 else "are too short to tell"
@@ -173,7 +173,7 @@ def _outside(draws: Mapping[str, Array], exact: Exact, layouts: Mapping[str, Lay
     return found
 
 
-def _findings(checks: Checks, failed: Array, labels: list[str], u: Array) -> list[str]:
+def _findings(checks: Checks, failed: Array, table: "pd.DataFrame", u: Array) -> list[str]:
     """The plainest description of each element that failed, the worst first."""
     plainness = {"mode weight": 0, "location": 1, "spread": 1, "centre": 2, "width": 2}
     chosen: dict[int, int] = {}
@@ -182,26 +182,30 @@ def _findings(checks: Checks, failed: Array, labels: list[str], u: Array) -> lis
     ):
         chosen.setdefault(int(checks.element[test]), test)
     return [
-        _describe(checks, test, labels, u) for test in sorted(chosen.values(), key=lambda test: checks.p[test])[:20]
+        _describe(checks, test, table, u) for test in sorted(chosen.values(), key=lambda test: checks.p[test])[:20]
     ]
 
 
-def _describe(checks: Checks, test: int, labels: list[str], u: Array) -> str:
+def _describe(checks: Checks, test: int, table: "pd.DataFrame", u: Array) -> str:
+    labels = table.index
     kind, name, seen, expected = (
         checks.kind[test],
         labels[checks.element[test]],
         checks.seen[test],
         checks.expected[test],
     )
-    z = scores(u[checks.element[test]])
+    z, row = scores(u[checks.element[test]]), table.iloc[checks.element[test]]
     shift, ratio = z.mean(), z.std()
+    # Normal scores say which fault it is. Its size is quoted in the variable's own units, where it has an sd.
+    moved, both = abs(shift) > 1.4 * abs(ratio - 1), min(abs(shift), abs(ratio - 1)) > 0.1
+    if 0 < row.exact_sd < np.inf:
+        shift, ratio = (row.sampled_mean - row.exact_mean) / row.exact_sd, row.sampled_sd / row.exact_sd
     place = f"mean of {name} is {abs(shift):.2g} sd too {'high' if shift > 0 else 'low'}"
     digits = 0 if abs(ratio - 1) > 0.05 else 1
     spread = f"sd of {name} is {abs(ratio - 1):.{digits}%} too {'large' if ratio > 1 else 'small'}"
     match kind:
         case "location" | "centre" | "spread" | "width":
-            both = min(abs(shift), abs(ratio - 1)) > 0.1
-            return f"{place}, and {spread}" if both else place if abs(shift) > 1.4 * abs(ratio - 1) else spread
+            return f"{place}, and {spread}" if both else place if moved else spread
         case "mode weight":
             return f"the lower mode of {name} has {seen:.1%} of the draws, but {expected:.1%} of the mass"
         case "lower tail" | "upper tail" | "tails":
