@@ -135,13 +135,19 @@ def _sources(quantity: Quantity, laws: Mapping[str, Density], size: int) -> tupl
 
 def _mapped(quantity: Quantity, laws: Mapping[str, Density], name: str, outputs: Array, source: Array) -> Mapped:
     centres = {key: law.centre()[:, None] for key, law in laws.items()}
+    # Each column holds every element, so one that needs many points must not widen the arrays without bound.
+    width = max(1, 2**23 // (quantity.layout.size + sum(map(len, centres.values()))))
 
     def f(x: Array, output: Array) -> Array:
         x, output = np.broadcast_arrays(x, output)
-        element = source[output.ravel()]
-        column = ranks(element, laws[name].size)
-        points: Points = {key: np.repeat(centre, column.max(initial=0) + 1, axis=1) for key, centre in centres.items()}
-        points[name][element, column] = x.ravel()
-        return quantity.compute(points)[outputs[output.ravel()], column].reshape(x.shape) * 1.0
+        element, flat, rows = source[output.ravel()], x.ravel(), outputs[output.ravel()]
+        part, column = np.divmod(ranks(element, laws[name].size), width)
+        values = np.empty(x.size)
+        for number in range(part.max(initial=-1) + 1):
+            own = np.flatnonzero(part == number)
+            points: Points = {key: np.repeat(centre, column[own].max() + 1, axis=1) for key, centre in centres.items()}
+            points[name][element[own], column[own]] = flat[own]
+            values[own] = quantity.compute(points)[rows[own], column[own]]
+        return values.reshape(x.shape)
 
     return Mapped(laws[name], source, f, quantity.discrete)

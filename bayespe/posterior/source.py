@@ -16,9 +16,11 @@ from bayespe.inference.sampling import Run
 from bayespe.laws.draws import Chains
 from bayespe.laws.joint import Points
 from bayespe.laws.law import Known, Law
+from bayespe.laws.singular import Singular
 from bayespe.model.compiled import Compiled
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.posterior.derived import LARGEST_SAMPLE, derived_law
+from bayespe.posterior.poles import may_have_poles, pole_orders
 from bayespe.posterior.quantity import Quantity, at_point, of_model
 
 #: A sampled estimate whose error is a larger part of the posterior's width gives way to the exact one.
@@ -44,6 +46,7 @@ class Source(ABC):
     def __init__(self) -> None:
         self._laws: WeakKeyDictionary[Quantity, Law] = WeakKeyDictionary()
         self._answered: WeakKeyDictionary[Quantity, dict[Any, Numbers]] = WeakKeyDictionary()
+        self._poles: WeakKeyDictionary[Quantity, Array] = WeakKeyDictionary()
 
     def law(self, quantity: Quantity) -> Law:
         if quantity not in self._laws:
@@ -75,7 +78,15 @@ class Source(ABC):
         return None
 
     def answer(self, quantity: Quantity, ask: Ask) -> Numbers:
-        return ask(self.law(quantity))
+        return ask(self._with_poles(self.law(quantity), quantity))
+
+    def _with_poles(self, law: Law, quantity: Quantity) -> Law:
+        if self.exact is None or isinstance(law, Known) or not may_have_poles(quantity):
+            return law
+        if quantity not in self._poles:
+            draws = self.draws(16, np.random.default_rng(0), quantity.needs)
+            self._poles[quantity] = pole_orders(quantity, self.exact, draws)
+        return Singular(law, self._poles[quantity]) if self._poles[quantity].any() else law
 
     def location(self, quantity: Quantity, ask: Ask) -> Numbers:
         """An answer that is in the units of the quantity."""
@@ -171,12 +182,13 @@ class SampledSource(Source):
     def location(self, quantity: Quantity, ask: Ask) -> Numbers:
         return self._held(quantity, ask, COARSE * self.law(quantity).scale())
 
+    @np.errstate(invalid="ignore")
     def _held(self, quantity: Quantity, ask: Ask, coarse: Array | float) -> Numbers:
         """Whether a number exists comes from the exact law, and no error is claimed that the exact value belies."""
-        sampled = ask(self.law(quantity))
+        sampled = super().answer(quantity, ask)
         if (law := self._truth(quantity)) is None:
             return sampled
-        truth = ask(law)
+        truth = ask(self._with_poles(law, quantity))
         held = Numbers(
             sampled.value, np.fmax(sampled.error, np.abs(sampled.value - truth.value) / 3 + truth.error), sampled.code
         )

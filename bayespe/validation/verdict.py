@@ -181,9 +181,7 @@ def _findings(checks: Checks, failed: Array, table: "pd.DataFrame", u: Array) ->
         failed, key=lambda test: (plainness.get(str(checks.kind[test]), 3), checks.other[test] >= 0, checks.p[test])
     ):
         chosen.setdefault(int(checks.element[test]), test)
-    return [
-        _describe(checks, test, table, u) for test in sorted(chosen.values(), key=lambda test: checks.p[test])[:20]
-    ]
+    return [_describe(checks, test, table, u) for test in sorted(chosen.values(), key=lambda test: checks.p[test])[:20]]
 
 
 def _describe(checks: Checks, test: int, table: "pd.DataFrame", u: Array) -> str:
