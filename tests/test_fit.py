@@ -112,9 +112,11 @@ def test_heavy_tails_are_judged_from_the_draws():
     def declare():
         x = pm.Normal("x", pm.Laplace("m", 0, 1), 1, shape=4)
         pm.Deterministic("ratio", x[0] / x[1])
+        pm.Deterministic("growth", pm.math.exp(x[0] ** 2))
 
     found = fitted(declare).estimate(bpe.losses.Squared())
-    assert found.status == {"m": "ok", "x": "ok", "ratio": "heavy_tails"} and np.isnan(found.value["ratio"])
+    assert found.status == {"m": "ok", "x": "ok", "ratio": "undefined", "growth": "heavy_tails"}
+    assert np.isnan(found.value["ratio"]) and np.isnan(found.value["growth"])
 
 
 @pytest.mark.parametrize("jump", [-np.inf, -0.05])

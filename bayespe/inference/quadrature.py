@@ -230,12 +230,12 @@ class _Marginal:
         humps = Humps(summits)
         # What a point can add at most is its density, times the length of the stretch that it stands for.
         best = self.leading[0][problem]
-        stretch = np.log(np.abs(known - self.found.summits.u[best, :step]) + self.sd[best, :step]).sum(axis=1)
+        least = self.sd[best, :step] + density.discrete[chart.order[:step]]
+        stretch = np.log(np.abs(known - self.found.summits.u[best, :step]) + least).sum(axis=1)
         for k in np.flatnonzero(~density.discrete[chart.order[:step]]):
             stretch += log_jacobian(x[:, chart.order[k]], *chart.bounds(int(k), x, problem))
         negligible = self.best.score[problem] - 24 - stretch
-        doubtful = self.careful | ~humps.settled
-        todo = (humps.laplace > negligible - 10 * doubtful) | ~np.isfinite(humps.laplace)
+        todo = (humps.laplace > negligible - 10 * ~humps.settled) | ~np.isfinite(humps.laplace) | self.careful
         cornered = np.any([~np.isnan(density.kinks[j][problem]).all(axis=1) for j in chart.order[step:]], axis=0)
         value = humps.laplace.copy()
         for level in range(0 if self.careful else len(LEVELS) + 1 - (len(chart.order) - step)):

@@ -129,6 +129,7 @@ def refine(line: Line, panels: Panels, tolerance: float, weight: Weight | None =
         able = np.isfinite(shift) & (
             np.bincount(group, minlength=size) < (MOST_PANELS // 20 if line.costly else MOST_PANELS)
         )
+        able &= len(group) < 2**17 + 100 * size  # Bounds the memory, where many groups never settle.
         split = open_ & able[panels.group] & (own > tolerance * sums.size[panels.group])
         if not split.any():
             break

@@ -12,6 +12,7 @@ from bayespe.laws.density import Density
 from bayespe.laws.joint import Points
 from bayespe.model.graph import walk
 from bayespe.numbers import Array
+from bayespe.numerics.line import from_real, to_real
 from bayespe.posterior.quantity import Quantity
 
 #: In posterior sds. Beyond 40, a Normal density is zero in floating point.
@@ -41,18 +42,19 @@ def pole_orders(quantity: Quantity, exact: Exact, draws: Points) -> Array:
     for name in sorted(quantity.needs - tied):
         if exact.spec.parameters[name].discrete or exact.spec.parameters[name].bijection is not None:
             continue
-        law, sd = exact.laws.get(name), draws[name].std(axis=1, keepdims=True)
+        law = exact.laws.get(name)
         bounds = law.bounds() if isinstance(law, Density) else (exact.support.lower[name], exact.support.upper[name])
+        lower, upper = (bound.reshape(-1, 1) for bound in bounds)
+        sd = to_real(draws[name], lower, upper).std(axis=1, keepdims=True)
         # All elements together, which finds a zero of each or of their sum; then at odds, for their differences.
         for direction in [sd] + [sd * rng.uniform(-1, 1, sd.shape)] * (len(sd) > 1):
-            along = _line(quantity, start, name, direction, *(bound.reshape(-1, 1) for bound in bounds))
-            orders = np.maximum(orders, _orders(along, len(orders)))
+            orders = np.maximum(orders, _orders(_line(quantity, start, name, direction, lower, upper), len(orders)))
     return orders
 
 
 def _line(quantity: Quantity, start: Points, name: str, direction: Array, lower: Array, upper: Array) -> Along:
     def compute(steps: Array) -> Array:
-        x = start[name] + direction * steps
+        x = from_real(to_real(start[name], lower, upper) + direction * steps, lower, upper)
         points = {other: np.repeat(value, x.shape[1], axis=1) for other, value in start.items()}
         return quantity.compute(points | {name: np.where((lower < x) & (x < upper), x, np.nan)})
 
