@@ -62,9 +62,9 @@ def _chains(path: str, spec: Spec, decimal: str | None, ignore_extra: bool) -> l
         name, index = _split(title)
         if name in names or key(name) in names:
             columns.setdefault(names.get(name) or names[key(name)], {})[index] = title.strip()
-        elif not (
-            ignore_extra or key(title).lstrip(".") in _BOOKKEEPING or name.endswith("__") or name in spec.deterministics
-        ):
+        elif ignore_extra or key(title).lstrip(".") in _BOOKKEEPING or name.endswith("__"):
+            continue
+        elif name not in spec.deterministics and table.text(title).str.fullmatch(r"[-+\d.,eE]*\d").any():
             raise InputError(
                 f"{path} has a variable '{name}', which the model lacks. It has: {', '.join(spec.parameters)}. To "
                 "pass over it, add --ignore-extra."

@@ -215,6 +215,7 @@ def _describe(checks: Checks, test: int, table: "pd.DataFrame", u: Array) -> str
     return f"the shape of {name} is wrong: " + ("it is skewed" if kind == "skew" else "it is too peaked or too flat")
 
 
+@np.errstate(all="ignore")
 def _table(
     draws: Mapping[str, Array], laws: Mapping[str, Density], labels: list[str], extra: dict[str, Array]
 ) -> "pd.DataFrame":
