@@ -78,7 +78,9 @@ def from_frame(frame: pd.DataFrame, by: str, columns: Mapping[str, str], numeric
         if column not in frame.columns:
             raise InputError(f"The table has no column '{column}'. It has: {', '.join(map(str, frame.columns))}.")
     codes, labels = pd.factorize(frame[by], sort=True, use_na_sentinel=False)
-    order = np.argsort(codes, kind="stable") if (np.diff(codes) < 0).any() else slice(None)
+    # A stable argsort, but several times faster: each row's number rides in the low part of its key.
+    total = len(codes)
+    order = np.sort(codes * total + np.arange(total)) % total if (np.diff(codes) < 0).any() else slice(None)
     counts, unreadable, values = np.bincount(codes), {}, {}
     for name, column in columns.items():
         numbers = pd.to_numeric(frame[column], errors="coerce") if numeric else frame[column]
