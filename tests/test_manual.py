@@ -28,7 +28,7 @@ def test_examples_print_what_the_page_shows(name, capsys, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_somewhere(name):
-    links = re.findall(r"\]\(([^)#]+)", PAGES[name].read_text("utf-8"))
+    links = re.findall(r"\]\((?!https:)([^)#]+)", PAGES[name].read_text("utf-8"))
     assert [link for link in links if not (PAGES[name].parent / link).exists()] == []
 
 
