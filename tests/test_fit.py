@@ -282,3 +282,17 @@ def test_far_from_zero_with_many_rows():
     post, z = fitted(lambda: pm.Normal("y", pm.Cauchy("mu", 0, 1), pm.HalfCauchy("sigma", 1), observed=y)), y - 1e9
     assert post.method == "nuts" and post.mean()["mu"] - 1e9 == pytest.approx(z.mean(), abs=1e-5)
     assert post.mean()["sigma"] == pytest.approx(z.std(), rel=2e-5) and "log_likelihood" not in post.idata
+
+
+def test_rounding_in_a_far_tail_is_not_taken_for_the_mode():
+    y, u = np.array([0, 3, 1, 7, 2]), np.linspace(-12, 16, 561)
+    post = fitted(
+        lambda: pm.BetaBinomial("y", n=10, alpha=pm.HalfCauchy("a", 2), beta=pm.HalfCauchy("b", 2), observed=y)
+    )
+    x = np.exp(u)
+    prior = stats.halfcauchy.pdf(x, scale=2) * x
+    mass = prior * (stats.betabinom.pmf(y[:, None, None], 10, x[:, None], x).prod(axis=0) @ prior)
+    median = np.exp(np.interp(0.5, (np.cumsum(mass) - mass / 2) / mass.sum(), u))
+    found = post.estimate(bpe.losses.Absolute())
+    # Five errors: a false alarm once in a million. The grid is good to 0.1%.
+    assert abs(found.value["a"] - median) < 5 * found.error["a"] + 1e-3 * median

@@ -224,14 +224,9 @@ def _table(path: str, rows: list[list[object]], header: int, delimiter: str | No
     if not any(map(_filled, rows[:_HEADER_WITHIN])):
         raise InputError(f"{path} is empty.")
     headers = list(map(str, rows[header]))
-    cells = pd.DataFrame(
-        rows[header + 1 :], index=range(header + 2, len(rows) + 1), dtype=object if delimiter is None else str
-    )
-    cells = (
-        cells.reindex(columns=range(max(cells.shape[1], len(headers))))
-        .astype(object if delimiter is None else str)
-        .fillna("")
-    )
+    width = max(map(len, rows[header:]))
+    body = [row if len(row) == width else [*row, *[""] * (width - len(row))] for row in rows[header + 1 :]]
+    cells = pd.DataFrame(body, range(header + 2, len(rows) + 1), range(width), object if delimiter is None else str)
     filled = cells.apply(lambda column: column.astype(str).str.strip() != "") if len(cells) else cells.astype(bool)
     for row in cells.index[filled.iloc[:, len(headers) :].any(axis=1)][:1]:
         raise InputError(
