@@ -173,3 +173,10 @@ def test_a_fault_is_sized_in_the_variables_own_units():
     x = np.random.default_rng(0).gamma(1, size=(4, 5000))
     finding = bpe.validate({"rate": x}, model).findings[0]
     assert f"mean of rate is {(2 - x.mean()) / np.sqrt(2):.2g} sd too low" in finding
+
+
+def test_a_sampler_that_never_moves_is_inconclusive():
+    def still(logp, start, draws):
+        return np.tile(start, (draws, 1))
+
+    assert bpe.check_sampler(still, models=["bounded"], draws=500, seed=1).verdict == "inconclusive"

@@ -17,7 +17,7 @@ from bayespe.model.read import read
 from bayespe.numbers import Array
 from bayespe.progress import progress_bar
 from bayespe.validation.checks import valleys
-from bayespe.validation.verdict import Validation, check_alpha, judge, testable
+from bayespe.validation.verdict import LEAST_ESS, Validation, check_alpha, judge, testable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -131,7 +131,10 @@ def _check(sampler: Sampler, target: Target, alpha: float, draws: int, rng: np.r
     # With one mode there is nowhere to be stuck: a chain that mixes well by itself must be right by itself.
     if found.verdict == "inconclusive" and not any(map(valleys, testable(target.exact).values())):
         for chain in range(min(_CHAINS, next(iter(chains.values())).shape[1])):
-            alone = judge({name: x[:, chain : chain + 1] for name, x in chains.items()}, target.exact, level / _CHAINS)
+            own = {name: x[:, chain : chain + 1] for name, x in chains.items()}
+            if min((np.diff(x) != 0).sum(axis=2).min() for x in own.values()) < LEAST_ESS:
+                continue  # It hardly moves, which shows nothing about where it would settle.
+            alone = judge(own, target.exact, level / _CHAINS)
             if alone.verdict == "failed":
                 return Outcome(
                     "failed",
