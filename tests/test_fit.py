@@ -296,3 +296,15 @@ def test_rounding_in_a_far_tail_is_not_taken_for_the_mode():
     found = post.estimate(bpe.losses.Absolute())
     # Five errors: a false alarm once in a million. The grid is good to 0.1%.
     assert abs(found.value["a"] - median) < 5 * found.error["a"] + 1e-3 * median
+    # Along the ridge the density of a falls as its cube, so it has no variance.
+    assert not np.isfinite(post.sd()["a"])
+
+
+def test_the_marginal_hierarchical_binomial_has_infinite_means():
+    def declare():
+        a, b = pm.HalfFlat("a"), pm.HalfFlat("b")
+        pm.Potential("prior", -2.5 * pm.math.log(a + b))
+        pm.BetaBinomial("y", n=10, alpha=a, beta=b, observed=[0, 3, 1, 7, 2])
+
+    # The likelihood levels off, so the density of a + b falls as its power 1.5.
+    assert fitted(declare).mean()["a"] == np.inf

@@ -35,7 +35,7 @@ def trusted_range(spec: Spec, support: Support, block: Block, name: str) -> tupl
         size = sizes[0].max(axis=0)
         fine = np.flatnonzero(size < max(GAMMALN_LIMIT / 100, 4 * np.nanmin(size)))
         # A density that is a number beyond the limit has taken a limiting form, as PyMC's NegativeBinomial does.
-        if len(beyond := np.flatnonzero(size > 2 * GAMMALN_LIMIT)):
+        if len(beyond := np.flatnonzero(size > 2 * len(nodes) * GAMMALN_LIMIT)):
             nearest = beyond[size[beyond].argmin()]
             if np.isfinite(spec.logp({name: whole[:, [nearest]]}, block.factors)[0]):
                 fine = np.arange(len(size))

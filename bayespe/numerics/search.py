@@ -174,7 +174,6 @@ def _distinct(surface: Surface, *parts: Found) -> Found:
         summits, *(np.concatenate([getattr(part, field) for part in parts]) for field in ("problem", "score"))
     )
     found = found[best_first(found.score, found.problem)]
-    found = found[~_is_rounding(surface, found)]
     left = np.flatnonzero(found.score > group_max(found.score, found.problem, len(surface.start))[found.problem] - 25)
     kept = [left[:0]]
     for _ in range(_MOST_SUMMITS):
@@ -189,17 +188,6 @@ def _distinct(surface: Surface, *parts: Found) -> Found:
         gap = (found.summits.u[left] - found.summits.u[left[first]][leader]) / np.abs(frames).max(axis=2)[leader]
         left = left[np.linalg.norm(inverse[leader] @ gap[..., None], axis=(1, 2)) > 1]
     return found[np.sort(np.concatenate(kept))]
-
-
-def _is_rounding(surface: Surface, found: Found) -> Array:
-    """Unsettled climbs that end absurdly high and many decades from a true summit, where log-gamma terms cancel."""
-    settled = np.flatnonzero(found.summits.settled)[::-1]
-    best = np.full(len(surface.start), -1)
-    best[found.problem[settled]] = settled
-    own = best[found.problem]
-    logarithmic = (surface.limits[1] - surface.limits[0] < 2e3)[found.problem] & ~surface.discrete
-    far = (logarithmic & (np.abs(found.summits.u - found.summits.u[own]) > 25)).any(axis=1)
-    return (own >= 0) & ~found.summits.settled & far & (found.score > found.score[own] + 1e4)
 
 
 def _balanced(frames: Array) -> Array:
