@@ -45,9 +45,9 @@ class Curves:
     method: str
 
 
-def _truth(problem: Problem, points: Points) -> Array:
-    quantities = of_model(problem.spec)
-    return np.concatenate([quantities[name].compute(points) for name in problem.names]) * 1.0
+def _truth(spec: Spec, names: Sequence[str], points: Points) -> Array:
+    quantities = of_model(spec)
+    return np.concatenate([quantities[name].compute(points) for name in names]) * 1.0
 
 
 def _is_function_of(statistic: Statistic, problem: Problem, rule: Any, points: Points) -> bool:
@@ -83,7 +83,7 @@ def summed(problem: Problem, points: Points) -> Curves | None:
         for rule in problem.rules.values()
     ):
         return None
-    (nodes, step), truth = lattice, _truth(problem, points)
+    (nodes, step), truth = lattice, _truth(spec, problem.names, points)
     actions = np.stack(
         [apply_rule(spec, rule, problem.loss, problem.names, statistic.data(nodes)) for rule in problem.rules.values()]
     )
@@ -143,8 +143,7 @@ def _losses(job: Portable, points: Points | None, count: int, seed: tuple[int, i
         if points is None
         else {name: np.repeat(x, count, axis=1) for name, x in points.items()}
     )
-    data, quantities = draw_data(spec, points, rng, count), of_model(spec)
-    truth = np.concatenate([quantities[name].compute(points) for name in names])
+    data, truth = draw_data(spec, points, rng, count), _truth(spec, names, points)
     actions = np.stack([apply_rule(spec, rule, loss, names, data, int(rng.integers(2**31))) for rule in rules.values()])
     with np.errstate(all="ignore"):
         return loss(truth, actions).sum(axis=1), (actions - truth).sum(axis=2)

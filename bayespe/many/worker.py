@@ -95,9 +95,8 @@ def _source(job: Portable, plan: Plan, batch: Batch, label: Any) -> Source:
 
 
 def _estimates(source: Source, plan: Plan) -> list[Numbers]:
-    quantities = {name: source.quantities.get(name) for name in plan.layouts}
-    for name, quantity in quantities.items():
-        if quantity is None or quantity.layout.shape != plan.layouts[name].shape:
+    for name, layout in plan.layouts.items():
+        if name not in source.quantities or source.quantities[name].layout.shape != layout.shape:
             raise ModelError(f"'{name}' has another shape for this data set than for the first.")
     chosen = {name: source.quantities[name] for name in plan.layouts}
     columns = list(source.point_estimates(chosen).values())

@@ -53,8 +53,10 @@ def pole_orders(quantity: Quantity, exact: Exact, draws: Points) -> Array:
 
 
 def _line(quantity: Quantity, start: Points, name: str, direction: Array, lower: Array, upper: Array) -> Along:
+    origin = to_real(start[name], lower, upper)
+
     def compute(steps: Array) -> Array:
-        x = from_real(to_real(start[name], lower, upper) + direction * steps, lower, upper)
+        x = from_real(origin + direction * steps, lower, upper)
         points = {other: np.repeat(value, x.shape[1], axis=1) for other, value in start.items()}
         return quantity.compute(points | {name: np.where((lower < x) & (x < upper), x, np.nan)})
 
