@@ -103,6 +103,13 @@ class Numbers:
         return STATUSES[int(self.code.max(initial=0))]
 
 
+@np.errstate(invalid="ignore")
+def is_constant(rows: Array) -> Array:
+    """Whether each row is one number but for rounding, as the diagonal of a correlation matrix is."""
+    flat = rows.reshape(len(rows), -1) * 1.0
+    return np.ptp(flat, axis=1) <= 16 * EPSILON * np.abs(flat[:, 0])
+
+
 def on_arrays(function: Callable[..., Any], *args: Any) -> Array:
     """Apply a user's function elementwise, even if it was written for plain numbers."""
     args = np.broadcast_arrays(*args)

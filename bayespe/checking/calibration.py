@@ -17,6 +17,7 @@ from bayespe.inference.quadrature import Effort
 from bayespe.inference.sampling import Request, sample, whole_seed
 from bayespe.labels import layout_of
 from bayespe.many.tasks import Portable, run_tasks
+from bayespe.model.data import with_data
 from bayespe.model.read import read
 from bayespe.numbers import Array
 from bayespe.numerics import chains
@@ -103,7 +104,7 @@ def _simulation(
     """The truth's rank for each quantity, spread evenly over its step; or why there is none."""
     rng = np.random.default_rng(seed)
     try:
-        exact = Exact(job.spec.with_data(data), _NO_QUADRATURE)
+        exact = Exact(with_data(job.spec, data), _NO_QUADRATURE)
         if job.extras is None:
             points = sample(exact, Request(draws=draws, chains=2, seed=int(rng.integers(2**31))), persist=False).points
             shape = (2, draws)

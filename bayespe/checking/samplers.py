@@ -11,7 +11,6 @@ import pymc as pm
 from bayespe.api import fit
 from bayespe.checking.adapter import Sampler
 from bayespe.errors import InputError
-from bayespe.model.stepping import quiet_pymc
 from bayespe.numbers import Array
 
 
@@ -20,7 +19,7 @@ def _ours(model: Any, draws: int, chains: int, seed: int) -> Any:
 
 
 def _pymc(engine: str, step: Any, model: Any, draws: int, chains: int, seed: int) -> Any:
-    with model, quiet_pymc():
+    with model:
         options = {"cores": 1} if engine == "pymc" else {}
         return pm.sample(
             draws,
@@ -28,7 +27,7 @@ def _pymc(engine: str, step: Any, model: Any, draws: int, chains: int, seed: int
             step=step and step(),
             nuts_sampler=engine,
             random_seed=seed,
-            progressbar=False,
+            quiet=True,
             compute_convergence_checks=False,
             **options,
         )

@@ -75,11 +75,7 @@ def _alike(spec: Spec, factor: Factor) -> bool:
     def arguments(distribution: Distribution) -> list[Any]:
         return [*distribution.args.values(), *(node for part in distribution.parts for node in arguments(part))]
 
-    nodes = arguments(factor.distribution) or [
-        spec.sources[x]
-        for x in factor.variable.owner.inputs
-        if x in spec.sources and spec.sources[x].dtype == "float64"
-    ]
+    nodes = arguments(factor.distribution) or [node for node in factor.arguments if node.dtype == "float64"]
     rows = tuple(range(factor.logp.ndim))
     core = int(factor.distribution.family in ("Mixture", "Categorical"))
     return all(x.ndim - 1 <= core or not np.ptp(x, axis=rows[: x.ndim - 1]).any() for x in spec.program(nodes)(values))

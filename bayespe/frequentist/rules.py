@@ -13,6 +13,7 @@ from bayespe.inference.exact import Exact
 from bayespe.inference.likelihood import likelihood_of, maximum
 from bayespe.inference.quadrature import MANY
 from bayespe.inference.sampling import Request
+from bayespe.model.data import with_data_sets
 from bayespe.model.spec import Spec
 from bayespe.model.support import find_support
 from bayespe.numbers import Array
@@ -43,8 +44,7 @@ def apply_rule(
     count = next(iter(data.values())).shape[-1]
     step = max(1, min(20_000, 2 * 10**6 // sum(x[..., 0].size for x in data.values())))
     parts = [
-        spec.with_data({name: x[..., i : i + step] for name, x in data.items()}, batched=True)
-        for i in range(0, count, step)
+        with_data_sets(spec, {name: x[..., i : i + step] for name, x in data.items()}) for i in range(0, count, step)
     ]
     return np.concatenate([_built_in(part, rule, loss, names, seed + i * step) for i, part in enumerate(parts)], axis=1)
 

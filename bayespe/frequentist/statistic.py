@@ -11,6 +11,7 @@ from bayespe.conjugate.kernel import Kernel, NotConjugate
 from bayespe.conjugate.statistics import by_variable, match, statistics
 from bayespe.errors import ModelError
 from bayespe.frequentist.observation import Observation
+from bayespe.model.data import with_data_sets
 from bayespe.model.links import Linker
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
@@ -69,8 +70,8 @@ class _Kernelled(Statistic):
         self.known = {key: spec.evaluate(node) * 1.0 for key, node in others.items() if key != "value"}
 
     def kernel(self, observations: Array) -> Kernel:
-        spec = self.spec.with_data(
-            {self.factor.name: np.broadcast_to(observations, (*self.shape, observations.shape[-1]))}, batched=True
+        spec = with_data_sets(
+            self.spec, {self.factor.name: np.broadcast_to(observations, (*self.shape, observations.shape[-1]))}
         )
         return statistics(spec, Linker(spec, self.positive), spec.observed[0])[0][1]
 

@@ -9,6 +9,9 @@ from bayespe.inference.nuts import Trace
 from bayespe.numbers import Array
 from bayespe.numerics import chains
 
+#: The R-hat and effective sizes of a chain that never moved.
+_STUCK = [[np.inf], [1.0], [1.0]]
+
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Diagnostics:
@@ -33,7 +36,11 @@ class Diagnostics:
         r_hat = max((np.fmax.reduce(self.r_hat[name], initial=1.0) for name in chosen), default=1.0)
         return float(r_hat), float(
             min(
-                (table[name].min(initial=np.inf) for table in (self.ess_bulk, self.ess_tail) for name in chosen),
+                (
+                    np.fmin.reduce(table[name], initial=np.inf)
+                    for table in (self.ess_bulk, self.ess_tail)
+                    for name in chosen
+                ),
                 default=np.inf,
             )
         )
@@ -112,14 +119,25 @@ def mixing(draws: Array) -> tuple[Array, Array, Array]:
         r_hat = np.fmax(chains.rhat(scores), chains.rhat(chains.normal_scores(np.abs(x - median))))
         bulk, *tails = chains.effective_size(np.stack([scores, x <= low, x <= high]))
         stuck = (np.ptp(x, axis=(1, 2)) == 0) & (draws.dtype.kind == "f")
-        parts.append(np.where(stuck, [[np.inf], [1.0], [1.0]], [r_hat, bulk, np.minimum(*tails)]))
+        parts.append(np.where(stuck, _STUCK, [r_hat, bulk, np.minimum(*tails)]))
     r_hat, bulk, tail = np.concatenate(parts, axis=1)
     return r_hat, bulk, tail
 
 
-def diagnose(points: Mapping[str, Array], trace: Trace, missed_modes: int = 0) -> Diagnostics:
+def diagnose(
+    points: Mapping[str, Array],
+    trace: Trace,
+    missed_modes: int = 0,
+    *,
+    constant: Mapping[str, Array],
+    trapped: Collection[str] = (),
+) -> Diagnostics:
+    """``constant`` elements have no diagnostics. ``trapped`` variables have values that the steps cannot reach."""
     shape, stats = trace.u.shape[:2], trace.stats
-    found = {name: mixing(x.reshape(-1, *shape)) for name, x in points.items() if len(x)}
+    found = {name: np.array(mixing(x.reshape(-1, *shape))) for name, x in points.items() if len(x)}
+    for name, table in found.items():
+        table[:, constant.get(name, [])] = np.nan
+        table[:] = _STUCK if name in trapped else table
     r_hat, bulk, tail = ({name: parts[i] for name, parts in found.items()} for i in range(3))
     energy = stats.get("energy")
     return Diagnostics(

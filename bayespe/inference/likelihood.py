@@ -9,7 +9,7 @@ from bayespe.inference.chart import Chart, GroupDensity, has_chart
 from bayespe.inference.mode import block_mode, start_point
 from bayespe.inference.reduce import reduced
 from bayespe.model.blocks import find_blocks, find_groups
-from bayespe.model.graph import is_number
+from bayespe.model.graph import is_number, reads
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
@@ -29,7 +29,7 @@ def likelihood_of(spec: Spec, potentials: str | None = None) -> Spec:
         is_wall = factor.logp.kind == "switch" and all(
             is_number(arg, 0) or is_number(arg, -np.inf) for arg in factor.logp.args[1:]
         )
-        if is_wall or factor.logp.data & observed or (not spec.observed and potentials is None):
+        if is_wall or reads(factor.logp, observed) or (not spec.observed and potentials is None):
             return True
         if potentials is None:
             raise ModelError(

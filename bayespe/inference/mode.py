@@ -10,7 +10,7 @@ import numpy as np
 from bayespe.inference.chart import Chart, GroupDensity, has_chart, trusted_range
 from bayespe.laws.joint import Points
 from bayespe.model.blocks import Block, find_groups
-from bayespe.model.compiled import Compiled
+from bayespe.model.compiled import Compiled, NoGradient
 from bayespe.model.landmarks import find_landmarks
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
@@ -52,7 +52,12 @@ def block_mode(
     if not charted or (
         not discrete and (largest > _SMALL or (compiled and len(classes[0].elements) == 1 and largest > 1))
     ):
-        return _by_gradient(compiled or Compiled(Unconstrained(spec.only(block.factors), support)), block, draws, hints)
+        try:
+            compiled = compiled or Compiled(Unconstrained(spec.only(block.factors), support))
+            return _by_gradient(compiled, block, draws, hints)
+        except NoGradient:
+            if not charted or largest > _MOST_DISCRETE:
+                return {name: Numbers.withheld(size, Status.NOT_CONVERGED) for name, size in sizes.items()}
     placed: dict[str, list[tuple[Array, Numbers]]] = defaultdict(list)
     for groups in classes:
         density = GroupDensity(spec, support, block, groups)

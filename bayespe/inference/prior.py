@@ -1,10 +1,14 @@
 """The prior as the density defines it. Forward draws alone would ignore Potentials and restricting transforms."""
 
+from itertools import permutations
+
 import numpy as np
 
 from bayespe.errors import ModelError, NoExactPosterior, Unavailable
 from bayespe.inference.exact import Exact
 from bayespe.laws.joint import Points
+from bayespe.model.gaps import unpredictable
+from bayespe.model.graph import reads
 from bayespe.model.simulate import simulate
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
@@ -14,7 +18,7 @@ def prior_of(spec: Spec) -> Spec:
     """The model without its data. A Potential belongs to the prior unless it reads observed values."""
     observed = frozenset().union(*(factor.value.data for factor in spec.observed if factor.value is not None))
     for factor in spec.factors:
-        if factor.role == "potential" and factor.logp.data & observed:
+        if factor.role == "potential" and reads(factor.logp, observed):
             raise Unavailable(
                 f"The Potential '{factor.name}' reads the data, so the model does not say how data arise."
             )
@@ -61,20 +65,27 @@ def draw_prior(spec: Spec, count: int, rng: np.random.Generator) -> Points:
 
 
 def draw_data(spec: Spec, points: Points, rng: np.random.Generator, count: int) -> dict[str, Array]:
-    """New values of each observed variable at each point, along a last axis."""
+    """Data sets that could stand in place of the model's own, along a last axis."""
     prior_of(spec)
-    drawn = {}
-    for factor in spec.observed:
-        earlier = {
-            other.name
-            for other in spec.observed
-            if other is not factor
-            and other.value is not None
-            and other.value.data & factor.logp.data - factor.value.data  # type: ignore[union-attr]
-        }
-        if earlier:
+    for factor, other in permutations(spec.observed, 2):
+        shared = other.source and any(reads(x, [other.source]) for x in factor.arguments)
+        if shared and not (factor.forward and other.name in factor.forward.follows):
             raise Unavailable(
-                f"'{factor.name}' depends on the observed values of '{min(earlier)}', which simulation does not follow."
+                f"'{factor.name}' takes the data of '{other.name}' as a covariate, so the model does not say how both "
+                f"arise. Let it depend on the variable '{other.name}' itself."
             )
-        drawn[factor.name] = simulate(spec, factor, points, rng, count)
+    return replicate(spec, points, rng, count)
+
+
+def replicate(spec: Spec, points: Points, rng: np.random.Generator, count: int) -> dict[str, Array]:
+    """New values of each observed variable at each point, as PyMC draws them. A gap in a covariate gives NaN."""
+    drawn: dict[str, Array] = {}
+    for factor in spec.observed:
+        follows = factor.forward.follows if factor.forward else ()
+        earlier = {str(f.source): drawn[f.name] for f in spec.observed if f.name in follows}
+        drawn[factor.name] = simulate(spec, factor, points | earlier, rng, count)
+    for factor in spec.observed:
+        if (lost := unpredictable(spec, factor)) is not None:
+            shape = lost.shape[:-1] + (1,) * (drawn[factor.name].ndim - lost.ndim + 1)
+            drawn[factor.name] = np.where(lost.reshape(shape), np.nan, drawn[factor.name])
     return drawn

@@ -15,14 +15,17 @@ from bayespe.inference.quadrature import no_density
 from bayespe.laws.controls import Controls
 from bayespe.laws.joint import Points
 from bayespe.model.blocks import Block
-from bayespe.model.compiled import Compiled
-from bayespe.model.landmarks import switches
+from bayespe.model.compiled import Compiled, NoGradient
+from bayespe.model.landmarks import may_hide_a_jump, switches
 from bayespe.model.stepping import sample_by_steps
 from bayespe.model.unconstrained import Unconstrained, hierarchical
 from bayespe.numbers import Array
 
 #: The most numbers that a trace may hold: draws times chains times parameters.
 LARGEST_TRACE = 5 * 10**8
+_TRADES = 64
+#: A value whose log density is no farther below that of the draws would have been visited.
+_LIKELY_ENOUGH = 4
 
 
 def whole_seed(seed: "int | np.random.Generator | None") -> int:
@@ -70,6 +73,8 @@ class Run:
         if self.trace.gradient is None or self.diagnostics.at_walls or not self.diagnostics.trusted():
             return None
         spec = self.space.spec
+        if may_hide_a_jump(spec.factors):
+            return None
         if nodes := switches(spec.factors):
             count = next(iter(self.points.values())).shape[1]
             every = max(1, int(count * spec.program(nodes).cost / 2e7))
@@ -95,7 +100,10 @@ def sample(exact: Exact, request: Request, *, persist: bool = True) -> Run:
     forms = dict.fromkeys([tuple(hierarchical(core, exact.support)), ()])
     runs = []
     for standardised in forms:
-        compiled = Compiled(Unconstrained(core, exact.support, standardised))
+        try:
+            compiled = Compiled(Unconstrained(core, exact.support, standardised))
+        except NoGradient:
+            return _by_steps(exact, request, rng)
         start = launch(compiled, rng, _hints(exact, compiled.space), exact.laws)
         runs.append((_run(compiled, start, Tuning(tune=150 if start.fitted else 400), request, rng), start))
         if runs[-1][0].diagnostics.good or runs[-1][0].diagnostics.worst()[1] > 0.1 * request.draws * request.chains:
@@ -157,8 +165,9 @@ def _run(compiled: Compiled, start: Launch, tuning: Tuning, request: Request, rn
     except RuntimeError as error:
         raise ModelError(f"The sampler could not run: {error}") from None
     points = compiled.space.constrain(trace.u.reshape(-1, compiled.dim))
+    diagnostics = diagnose(points, trace, start.missed(trace.u), constant=compiled.space.constant_elements)
     several = start.modes is not None and len(start.modes.u) > 1
-    return Run(compiled.space, compiled, trace, points, diagnose(points, trace, start.missed(trace.u)), several)
+    return Run(compiled.space, compiled, trace, points, diagnostics, several)
 
 
 def _by_steps(exact: Exact, request: Request, rng: np.random.Generator) -> Run:
@@ -171,10 +180,29 @@ def _by_steps(exact: Exact, request: Request, rng: np.random.Generator) -> Run:
         u = u[:, ::thin]
         trace = Trace(u, None, {name: x[:, ::thin] for name, x in stats.items()}, np.zeros(u.shape[:2], bool))
         points = space.constrain(u.reshape(-1, space.dim))
-        runs.append(Run(space, None, trace, points, diagnose({name: points[name] for name in core.parameters}, trace)))
+        diagnostics = diagnose(points, trace, constant=space.constant_elements, trapped=_trapped(space, points, rng))
+        runs.append(Run(space, None, trace, points, diagnostics))
         if runs[-1].diagnostics.good:
             break
     return max(runs, key=_merit)
+
+
+def _trapped(space: Unconstrained, points: Points, rng: np.random.Generator) -> list[str]:
+    """Discrete variables that could trade a unit between two elements that never moved, as under a fixed sum."""
+    spec, support = space.spec, space.support
+    found, tries = [], np.arange(_TRADES)
+    for name, x in points.items():
+        still = np.flatnonzero(np.ptp(x * 1, axis=1) == 0) if spec.parameters[name].discrete else ()
+        if len(still) > 1:
+            moved = {key: np.repeat(value[:, :1], _TRADES, axis=1) for key, value in points.items()}
+            before = spec.logp({key: value[:, :1] for key, value in points.items()})
+            first, second = still[rng.permuted(np.tile(np.arange(len(still)), (_TRADES, 1)), axis=1)[:, :2].T]
+            moved[name][first, tries] += 1
+            moved[name][second, tries] -= 1
+            moved[name] = moved[name].clip(support.lower[name], support.upper[name]).astype(x.dtype)
+            traded = (moved[name] != x[:, :1]).sum(axis=0) == 2
+            found += [name] * bool((traded & (spec.logp(moved) > before - _LIKELY_ENOUGH)).any())
+    return found
 
 
 @np.errstate(all="ignore")
@@ -185,7 +213,7 @@ def _step_starts(exact: Exact, space: Unconstrained, chains: int, rng: np.random
     points = {name: np.repeat(x, count, axis=1) for name, x in start_point(core).items()} | exact.draws(
         count, rng, known
     )
-    u = np.nan_to_num(space.unconstrain(points), posinf=0, neginf=0)
+    u = np.nan_to_num(space.unconstrain(points) * 1.0, posinf=0, neginf=0)
     reach = np.concatenate([np.ones(count // 2), np.geomspace(0.01, 30, count // 2)])[:, None]
     for name, place in space.places.items():
         if name not in known:

@@ -9,7 +9,7 @@ import scipy
 
 from bayespe.laws.controls import Controls
 from bayespe.laws.law import Function, Law
-from bayespe.numbers import Array, Numbers, Status
+from bayespe.numbers import Array, Numbers, Status, is_constant
 from bayespe.numerics import chains
 
 #: A mean exists for Pareto shapes below 1 and has a standard error below 0.5. The estimate from 4000 draws is good
@@ -21,7 +21,12 @@ class Draws(Law):
     """``values`` has the shape (element, run, draw); ``weights``, if any, that of one element."""
 
     def __init__(self, values: Array, weights: Array | None = None, *, discrete: bool = False) -> None:
-        self.values, self.size, self.discrete = values, len(values), discrete or values.dtype.kind != "f"
+        self.size, self.discrete = len(values), discrete or values.dtype.kind != "f"
+        fixed = is_constant(values[:, :, :16]) if self.size else np.zeros(0, bool)
+        if not self.discrete and fixed.any():  # Rounding noise would pass for a distribution with odd tails.
+            fixed[fixed] = is_constant(values[fixed])
+            values = np.where(fixed[:, None, None], np.median(values[:, :1, :15], axis=2, keepdims=True), values)
+        self.values = values
         self.weights = None if weights is None else weights / weights.mean(axis=1, keepdims=True)
 
     @abstractmethod

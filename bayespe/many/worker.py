@@ -15,6 +15,7 @@ from bayespe.inference.sampling import Request
 from bayespe.labels import Layout
 from bayespe.many.collection import Batch
 from bayespe.many.tasks import Portable
+from bayespe.model.data import with_data, with_data_sets
 from bayespe.model.evaluate import total
 from bayespe.model.read import read
 from bayespe.model.spec import Spec
@@ -48,9 +49,9 @@ class Plan:
 def spec_for(job: Portable, batch: Batch) -> Spec:
     """A model that is a function is called with each data set; any other has its data replaced."""
     if len(batch) > 1:
-        return job.spec.with_data(batch.data, batched=True)
+        return with_data_sets(job.spec, batch.data)
     data = {name: x[..., 0] for name, x in batch.data.items()}
-    return read(job.model(**data)) if callable(job.model) else job.spec.with_data(data)
+    return read(job.model(**data)) if callable(job.model) else with_data(job.spec, data)
 
 
 def fit_batch(job: Portable, plan: Plan, batch: Batch, labels: Sequence[Any] | None) -> dict[str, Array]:

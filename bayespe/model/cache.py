@@ -13,7 +13,7 @@ from tempfile import NamedTemporaryFile
 
 import pytensor
 
-MOST_ENTRIES = 200
+MOST_ENTRIES = 500
 
 
 def directory() -> Path:

@@ -4,12 +4,9 @@ It is compiled for a structure. Data, constants and the sampler's frame reach it
 """
 
 import ctypes
-import threading
-import warnings
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import batched
-from pickle import UnpicklingError
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +17,7 @@ from pytensor.gradient import NullTypeGradError
 
 from bayespe.errors import ModelError
 from bayespe.model import cache
+from bayespe.model.fallback import PYTENSOR_LOCK
 from bayespe.model.structure import Structure, separate
 from bayespe.model.unconstrained import Unconstrained
 from bayespe.numbers import Array
@@ -71,7 +69,10 @@ _GATHER = """\
             g[k] = entry
             k += 1"""
 _HEADER = 4
-_COMPILING = threading.Lock()
+
+
+class NoGradient(ModelError):
+    """The density has an operation whose gradient PyTensor does not know."""
 
 
 class _Graph(ModuleType):
@@ -79,12 +80,13 @@ class _Graph(ModuleType):
 
     def __init__(self, structure: Structure) -> None:
         super().__init__("graph")
-        self.structure = structure
+        self.structure, self.asked = structure, False
 
     @cached_property
     def function(self) -> Any:
         from pytensor.link.numba.dispatch.basic import numba_njit
 
+        self.asked = True
         inputs, (logps, jacobians) = self.structure.build()
         share = pytensor.scalar.float64()
         value = pt.add(0.0, *(x.sum() for x in logps), *(pt.as_tensor(share) * x.sum() for x in jacobians)).astype(
@@ -93,7 +95,7 @@ class _Graph(ModuleType):
         try:
             slopes = pytensor.grad(value, inputs[: self.structure.free], disconnected_inputs="ignore")
         except (NullTypeGradError, NotImplementedError) as error:
-            raise ModelError(
+            raise NoGradient(
                 f"NUTS needs the gradient of the log density, which PyTensor cannot derive: {error}"
             ) from None
         mode = pytensor.compile.get_mode("NUMBA").including(
@@ -135,13 +137,8 @@ def _compile(structure: Structure) -> tuple[Any, Any]:
     if description is not None:
         with suppress(OSError):  # Without a writable cache, it is compiled afresh.
             path = cache.source_file(description, source)
-    names = {
-        "__name__": __name__,
-        "np": np,
-        "carray": numba.carray,
-        "pointer": address_as_void_pointer,
-        "graph": _Graph(structure),
-    }
+    graph = _Graph(structure)
+    names = {"__name__": __name__, "np": np, "carray": numba.carray, "pointer": address_as_void_pointer, "graph": graph}
     exec(compile(source, str(path or "<density>"), "exec"), names)
     doubles, size, void = numba.types.CPointer(numba.float64), numba.uint64, numba.types.voidptr
     signatures = {
@@ -155,13 +152,17 @@ def _compile(structure: Structure) -> tuple[Any, Any]:
             for name, signature in signatures.items()
         )
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            return compiled(path is not None)
-        except (OSError, EOFError, RuntimeError, UnpicklingError):  # Evicted by another process, or damaged.
-            cache.discard(path)
-            return compiled(False)
+    if path is None:
+        return compiled(False)
+    try:
+        return compiled(True)
+    except Exception:
+        # Numba unpickles its files, so damage can raise anything. A fault of ours will come again.
+        if graph.asked:
+            raise
+        cache.discard(path)
+        cache.source_file(str(description), source)
+        return compiled(True)
 
 
 class Compiled:
@@ -170,7 +171,7 @@ class Compiled:
     def __init__(self, space: Unconstrained) -> None:
         self.space, self.dim = space, space.dim
         structure, self._values = separate(list(space.leaves.values()), [space.logps, space.jacobians], space.evaluate)
-        with _COMPILING:
+        with PYTENSOR_LOCK:
             self.density, self.expand = _compile(structure)
         #: Roughly the array elements that one evaluation touches.
         self.cost = self.dim + sum(value.size for value in self._values)

@@ -6,11 +6,16 @@ from typing import Any
 import numpy as np
 
 from bayespe.errors import ModelError
+from bayespe.model.fallback import CALL_COST
 from bayespe.model.graph import Node, walk
-from bayespe.model.kernels import kernel
+from bayespe.model.kernels import is_listed, kernel
 from bayespe.numbers import Array
 
 type Values = Mapping[str, Array]
+
+
+class Misfit(ModelError):
+    """An operation was given arrays that do not fit together."""
 
 
 class Evaluator:
@@ -35,7 +40,7 @@ class Evaluator:
 
     def _compute(self, node: Node) -> Any:
         match node.kind:
-            case "Constant" | "Object":
+            case "Constant":
                 return node.payload
             case "Data":
                 return self.data[node.payload]
@@ -46,7 +51,10 @@ class Evaluator:
                     f"The model's density is itself random: it contains a draw from {node.op} that is not a variable "
                     "of the model, as with pm.Minibatch, pm.Simulator or a stray .dist()."
                 )
-        return kernel(node)(*(self._known[arg] for arg in node.args))
+        try:
+            return kernel(node)(*(self._known[arg] for arg in node.args))
+        except (ValueError, IndexError, AssertionError) as error:  # How NumPy and PyTensor refuse shapes and indices.
+            raise Misfit(str(error).partition("\n")[0].strip()) from error
 
     def shape(self, node: Node) -> tuple[int, ...]:
         return self(node).shape[:-1]
@@ -70,7 +78,7 @@ class Program:
         self._per_data_set = [
             index
             for index, node in enumerate(nodes)
-            if node.dtype and (initial := self._initial[index]) is not None and initial.shape[-1] > 1
+            if (initial := self._initial[index]) is not None and initial.shape[-1] > 1
         ]
         steps = [node for node in nodes if node.free and node.args]
         last_use = {arg: node for node in steps for arg in node.args if arg not in outputs}
@@ -85,7 +93,7 @@ class Program:
         ]
         sizes = [int(np.prod(evaluator.shape(node))) for node in nodes if node.free] or [1]
         #: Array elements computed for one point.
-        self.cost = sum(sizes)
+        self.cost = sum(sizes) + CALL_COST * sum(not (node.elementwise or is_listed(node)) for node in steps)
         # Batches that stay in the processor's cache; a short last axis is slower than none.
         self.chunk = 1 if max(sizes) >= 8192 else max(16, 32768 // max(*sizes, 1))
 

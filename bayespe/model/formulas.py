@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 
-from bayespe.model.graph import Node, apply
+from bayespe.model.graph import Node
+from bayespe.model.importer import apply
+from bayespe.model.stable import Stabiliser
 from bayespe.numbers import Array
 
 
@@ -15,7 +17,8 @@ def total(terms: Sequence[Node]) -> Node:
 
 
 def log_term(x: Node, times: Node, complement: bool = False) -> Node:
-    return apply(lambda x, a: pt.switch(pt.eq(a, 0), 0.0, a * (pt.log1p(-x) if complement else pt.log(x))), x, times)
+    log = Stabiliser().logarithm(apply(lambda x: pt.log1p(-x) if complement else pt.log(x), x))
+    return apply(lambda log, a: pt.switch(pt.eq(a, 0), 0.0, a * log), log, times)
 
 
 def power_term(x: Node, rate: Node, power: float) -> Node:

@@ -1,20 +1,19 @@
-"""NumPy versions of graph operations. Every array has one more axis, the last, that runs over a batch."""
+"""NumPy versions of common operations, as a fast path. Every array has one more axis, the last, that runs over a batch.
+
+A test holds each entry of ELEMENTWISE and KERNELS to PyTensor. Any other operation is run by PyTensor itself.
+"""
 
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-import pytensor
-import pytensor.tensor as pt
 from numpy.lib.array_utils import normalize_axis_tuple
-from pytensor.graph.op import HasInnerGraph
-from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.subtensor import unflatten_index_variables
 from scipy import special
 
-from bayespe.model.graph import Node, plain
+from bayespe.model.fallback import by_pytensor
+from bayespe.model.graph import Node
 from bayespe.numbers import Array
 
 type Kernel = Callable[..., Array]
@@ -23,23 +22,27 @@ type Kernel = Callable[..., Array]
 GAMMALN_LIMIT = 1e12
 
 
-class _NotBatched(Exception):
-    """The operation has to run once for each member of the batch."""
+class _NotCovered(Exception):
+    """The kernel does not cover this form of its operation."""
+
+
+def is_listed(node: Node) -> bool:
+    return node.kind in (ELEMENTWISE if node.elementwise else KERNELS)
 
 
 def kernel(node: Node) -> Kernel:
     """The function that computes the node from the values of its arguments."""
+    if not is_listed(node):
+        return partial(by_pytensor, node)
     if node.elementwise:
         return _elementwise(node)
-    fast = _reduce if isinstance(node.op, CAReduce) else _KERNELS.get(node.kind)
-    if fast is None:
-        return _one_by_one(node)
+    fast = KERNELS[node.kind]
 
     def run(*args: Array) -> Array:
         try:
-            return fast(node, *args)
-        except (_NotBatched, np.linalg.LinAlgError):
-            return _one_by_one(node)(*args)
+            return fast(node, *args).astype(node.dtype, copy=False)
+        except (_NotCovered, np.linalg.LinAlgError):
+            return by_pytensor(node, *args)
 
     return run
 
@@ -58,34 +61,34 @@ def _power(x: Array, y: Array) -> Array:
     return x ** y.item() if y.size == 1 else x**y
 
 
-_ELEMENTWISE: dict[str, Kernel] = {
+ELEMENTWISE: dict[str, Kernel] = {
     "add": lambda *args: reduce(np.add, args),
     "mul": lambda *args: reduce(np.multiply, args),
     "switch": _switch,
     "pow": _power,
     "second": lambda a, b: np.broadcast_to(b, np.broadcast_shapes(a.shape, b.shape)),
-    "clip": np.clip,
+    "clip": lambda x, low, high: np.where(x < low, low, np.where(x > high, high, x)),
+    "cast": lambda x: x,
     "softplus": lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
     "log1mexp": lambda x: np.where(x < -0.7, np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
-}
+    "sub": np.subtract, "truediv": np.divide, "intdiv": np.floor_divide, "mod": np.mod, "neg": np.negative,
+    "abs": np.abs, "sign": np.sign, "sqr": np.square, "sqrt": np.sqrt, "reciprocal": np.reciprocal,
+    "maximum": np.maximum, "minimum": np.minimum, "shift": np.maximum, "floor": np.floor, "ceil": np.ceil,
+    "roundhalftoeven": np.rint, "exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "log2": np.log2,
+    "log10": np.log10, "sin": np.sin, "cos": np.cos, "tan": np.tan, "arctan": np.arctan, "sinh": np.sinh,
+    "cosh": np.cosh, "tanh": np.tanh, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
+    "eq": np.equal, "neq": np.not_equal, "and": np.bitwise_and, "or": np.bitwise_or, "invert": np.invert,
+    "isnan": np.isnan, "isinf": np.isinf, "sigmoid": special.expit, "erf": special.erf, "erfc": special.erfc,
+    "erfcx": special.erfcx, "gammaln": special.gammaln, "gammainc": special.gammainc, "gammaincc": special.gammaincc,
+    "betainc": special.betainc, "i0": special.i0, "ive": special.ive,
+}  # fmt: skip
 
 
 def _elementwise(node: Node) -> Kernel:
-    scalar = node.op.scalar_op
-    function: Kernel
-    if node.kind == "cast":
-        return lambda x: x.astype(node.dtype)
+    function = ELEMENTWISE[node.kind]
     if node.kind == "gammaln" and node.free:
         return lambda x: np.where(x > GAMMALN_LIMIT, np.nan, special.gammaln(x))
-    if node.kind in _ELEMENTWISE:
-        function = _ELEMENTWISE[node.kind]
-    elif spec := getattr(scalar, "nfunc_spec", None):
-        function = getattr(special if spec[0].startswith("scipy") else np, spec[0].rpartition(".")[2])
-    elif scalar.nout == 1:
-        function = np.vectorize(scalar.impl, otypes=[node.dtype])
-    else:
-        return _one_by_one(node)
-    convert = [node.dtype != "bool" and arg.dtype != node.dtype for arg in node.args]
+    convert = [(node.dtype != "bool" or node.kind == "cast") and arg.dtype != node.dtype for arg in node.args]
     if node.kind in ("switch", "second"):
         convert[0] = False
     if not any(convert):
@@ -95,7 +98,7 @@ def _elementwise(node: Node) -> Kernel:
 
 def _single(value: Array) -> Array:
     if value.shape[-1] != 1:
-        raise _NotBatched
+        raise _NotCovered
     return value[..., 0]
 
 
@@ -109,19 +112,15 @@ def _dimshuffle(node: Node, x: Array) -> Array:
     return x.transpose(*node.op.shuffle, *node.op.drop, x.ndim - 1).reshape(*shape, x.shape[-1])
 
 
-_REDUCERS: dict[str, Any] = {
-    "Sum": np.sum, "Prod": np.prod, "All": np.all, "Any": np.any, "Max": np.max, "Min": np.min,
-}  # fmt: skip
-
-
 def reduced_axes(node: Node) -> tuple[int, ...]:
-    return normalize_axis_tuple(range(node.args[0].ndim) if node.op.axis is None else node.op.axis, node.args[0].ndim)
+    ndim = node.args[0].ndim  # PyTensor lets a scalar be reduced along an axis.
+    return normalize_axis_tuple(range(ndim) if node.op.axis is None or not ndim else node.op.axis, ndim)
 
 
-def _reduce(node: Node, x: Array) -> Array:
-    if node.kind not in _REDUCERS:
-        raise _NotBatched
-    return _REDUCERS[node.kind](x, axis=reduced_axes(node))
+def _reduce(function: Callable[..., Array], node: Node, x: Array) -> Array:
+    if not x.size and node.kind in ("Max", "Min"):
+        raise _NotCovered
+    return function(x, axis=reduced_axes(node))
 
 
 def fits(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
@@ -139,13 +138,11 @@ def _check(node: Node, x: Array, *conditions: Array) -> Array:
 
 
 def _indices(node: Node, indices: tuple[Array, ...]) -> tuple[Any, ...]:
-    if isinstance(node.op, Blockwise):
-        raise _NotBatched
     return tuple(unflatten_index_variables([_single(index)[()] for index in indices], node.op.idx_list))
 
 
 def _take(node: Node, x: Array, *indices: Array) -> Array:
-    batched = any(index.shape[-1] > 1 for index in indices)
+    batched = any(index.shape[-1] > 1 for index in indices) and all(index.dtype != bool for index in indices)
     if batched and len(indices) == x.ndim - 1 and all(isinstance(entry, int) for entry in node.op.idx_list):
         return x[(*indices, np.arange(x.shape[-1]))]
     return x[_indices(node, indices)]
@@ -156,6 +153,8 @@ def _put(node: Node, x: Array, y: Array, *indices: Array) -> Array:
     result = np.array(_widen((x, y))[0], dtype=node.dtype)
     if node.op.set_instead_of_inc:
         result[where] = y
+    elif getattr(node.op, "ignore_duplicates", True):
+        result[where] += y
     else:
         np.add.at(result, where, y)
     return result
@@ -168,7 +167,7 @@ def _dot(node: Node, a: Array, b: Array) -> Array:
 
 
 def _linear_algebra(function: Callable[..., Array], node: Node, *args: Array) -> Array:
-    return np.moveaxis(function(node.op.core_op if isinstance(node.op, Blockwise) else node.op, *(
+    return np.moveaxis(function(getattr(node.op, "core_op", node.op), *(
         np.moveaxis(arg, -1, 0) for arg in args
     )), 0, -1)  # fmt: skip
 
@@ -179,7 +178,7 @@ def _cholesky(op: Any, a: Array) -> Array:
 
 def _solve_triangular(op: Any, a: Array, b: Array) -> Array:
     if op.unit_diagonal:
-        raise _NotBatched
+        raise _NotCovered
     a = np.tril(a) if op.lower else np.triu(a)
     if op.b_ndim == 2:
         return np.linalg.solve(a, b)
@@ -190,7 +189,7 @@ def _solve_triangular(op: Any, a: Array, b: Array) -> Array:
 
 def _search(node: Node, table: Array, x: Array, *sorter: Array) -> Array:
     if sorter:
-        raise _NotBatched
+        raise _NotCovered
     return np.searchsorted(_single(table), x, side=node.op.side)
 
 
@@ -198,7 +197,7 @@ def _sizes(*sizes: Array) -> list[int]:
     return [int(_single(size)) for size in sizes]
 
 
-_KERNELS: dict[str, Kernel] = {
+KERNELS: dict[str, Kernel] = {
     "DimShuffle": _dimshuffle,
     "Check": _check,
     "Shape": lambda node, x: np.array(x.shape[:-1], int)[:, None],
@@ -208,49 +207,26 @@ _KERNELS: dict[str, Kernel] = {
     "AllocEmpty": lambda node, *shape: np.zeros((*_sizes(*shape), 1), node.dtype),
     "Reshape": lambda node, x, shape: x.reshape(*_single(shape), x.shape[-1]),
     "MakeVector": lambda node, *args: np.stack(_widen(args)) if args else np.zeros((0, 1), node.dtype),
-    "Join": lambda node, *args: np.concatenate(_widen(args), axis=node.op.axis),
-    "Split": lambda node, x, sizes: np.split(x, np.cumsum(_single(sizes))[:-1], axis=node.op.axis)[node.payload],
+    "Join": lambda node, *args: np.concatenate(_widen(args), axis=node.op.axis % node.ndim),
+    "Split": lambda node, x, sizes: np.split(x, np.cumsum(_single(sizes))[:-1], axis=node.op.axis % node.ndim)[
+        node.payload
+    ],
     "Subtensor": _take,
     "AdvancedSubtensor": _take,
     "IncSubtensor": _put,
     "AdvancedIncSubtensor": _put,
-    "CumOp": lambda node, x: (np.cumsum if node.op.mode == "add" else np.cumprod)(x, axis=node.op.axis),
+    "CumOp": lambda node, x: (np.cumsum if node.op.mode == "add" else np.cumprod)(x, axis=node.op.axis % node.ndim),
     "ExtractDiag": lambda node, x: x.diagonal(node.op.offset, node.op.axis1, node.op.axis2).swapaxes(-1, -2),
     "ARange": lambda node, *args: np.arange(*map(_single, args), dtype=node.dtype)[:, None],  # type: ignore[call-overload]
     "SearchsortedOp": _search,
+    "Sum": partial(_reduce, np.sum),
+    "Prod": partial(_reduce, np.prod),
+    "All": partial(_reduce, np.all),
+    "Any": partial(_reduce, np.any),
+    "Max": partial(_reduce, np.max),
+    "Min": partial(_reduce, np.min),
     "Dot": _dot,
     "Cholesky": partial(_linear_algebra, _cholesky),
     "SolveTriangular": partial(_linear_algebra, _solve_triangular),
     "MatrixInverse": partial(_linear_algebra, lambda op, a: np.linalg.inv(a)),
 }
-
-
-def _one_by_one(node: Node) -> Kernel:
-    """PyTensor's own Python implementation, looped over the batch."""
-    inputs = [pt.tensor(dtype=arg.dtype, shape=(None,) * arg.ndim) if arg.dtype else arg.op() for arg in node.args]
-    call = node.op.make_node(*inputs)
-
-    def perform(*args: Any) -> Any:
-        storage: list[list[Any]] = [[None] for _ in call.outputs]
-        node.op.perform(call, list(args), storage)
-        return storage[node.payload][0]
-
-    function = perform
-    if isinstance(node.op, HasInnerGraph | Elemwise) or isinstance(getattr(node.op, "core_op", None), HasInnerGraph):
-        function = pytensor.function(inputs, call.outputs[node.payload], mode="FAST_COMPILE", on_unused_input="ignore")
-
-    def once(args: tuple[Any, ...], member: int) -> Array | None:
-        pairs = zip(args, node.args, strict=True)
-        try:
-            return plain(function(*(x[..., member % x.shape[-1]] if arg.dtype else x for x, arg in pairs)))
-        except np.linalg.LinAlgError:
-            return None
-
-    def run(*args: Any) -> Array:
-        width = max((x.shape[-1] for x, arg in zip(args, node.args, strict=True) if arg.dtype), default=1)
-        results = [once(args, member) for member in range(width)]
-        shape = next((result.shape for result in results if result is not None), None)
-        failed = np.full(args[-1].shape[: node.ndim] if shape is None else shape, np.nan)
-        return np.stack([failed if result is None else result for result in results], axis=-1)
-
-    return run

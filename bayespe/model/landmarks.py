@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayespe.model.evaluate import Evaluator
-from bayespe.model.graph import CORNERS, Node, is_number, uncovered, varying, walk
+from bayespe.model.fallback import inner_calls
+from bayespe.model.graph import Node, is_number, uncovered, varying, walk
+from bayespe.model.kernels import is_listed
 from bayespe.model.links import Link, Linker
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
@@ -50,7 +52,7 @@ def find_landmarks(spec: Spec, names: Collection[str], factors: Sequence[Factor]
         elif node.kind == "SearchsortedOp" and not args[0].free:
             knots = spec.evaluate(args[0]).reshape(-1, *[1] * (args[1].ndim + 1))
             x = args[1].args[0] if args[1].kind == "clip" else args[1]
-            record(kinks if node.op.side == CORNERS else spots, linker.affine(x) - Link.known(knots), _MOST_KINKS)
+            record(kinks, linker.affine(x) - Link.known(knots), _MOST_KINKS)
     for name in names:
         own = linker(spec.parameters[name].node)
         for centre in spec.parameters[name].centres:
@@ -101,6 +103,19 @@ def switches(factors: Sequence[Factor]) -> list[Node]:
     return list(dict.fromkeys([*entering, *(node for node in nodes if node.kind in _JUMPS)]))
 
 
+def may_hide_a_jump(factors: Sequence[Factor]) -> bool:
+    """Whether the density has an operation that we cannot see into, and that makes or takes a choice."""
+
+    def chooses(node: Node) -> bool:
+        made = (x for call in inner_calls(node.op) for x in call.outputs)
+        return any(arg.free and arg.dtype != "float64" for arg in node.args) or any(
+            getattr(x.type, "dtype", "") == "bool" for x in made
+        )
+
+    nodes = varying(factor.logp for factor in factors)
+    return any(chooses(node) for node in nodes if node.args and not (node.elementwise or is_listed(node)))
+
+
 def _is_guard(node: Node) -> bool:
     """Whether the node is PyMC's test for zero to a power, which holds at single points only."""
     return node.kind == "and" and any(
@@ -123,13 +138,13 @@ def has_corners(spec: Spec, factors: Sequence[Factor], positive: Collection[str]
         if node.kind in ("abs", "sign"):
             if not nonnegative(node.args[0], spec.evaluate, positive):
                 return True
-        elif node.kind in {"maximum", "minimum", "clip", "SearchsortedOp", *_JUMPS}:
+        elif node.kind in {"maximum", "minimum", "clip", "SearchsortedOp", "SortOp", *_JUMPS}:
             return True
         elif node.kind == "switch" and not any(is_number(arg, -np.inf) for arg in node.args[1:]):
             tests = walk(node.args[:1], lambda part: part.dtype == "bool" and not _is_guard(part))
             if any(test.free and test.kind in _JOINS for test in tests):
                 return True
-    return False
+    return may_hide_a_jump(factors)
 
 
 def nonnegative(node: Node, evaluate: Evaluator, positive: Collection[str] = ()) -> bool:

@@ -6,17 +6,12 @@ from functools import reduce
 
 import numpy as np
 
-from bayespe.model.graph import Node, substitute
+from bayespe.model.graph import MOVES, Node, substitute
 from bayespe.model.kernels import kernel, reduced_axes
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
 
 MAX_TERMS = 5000
-#: Operations that only move the elements of their first arguments, and how many those are (None: all).
-MOVES = {
-    "DimShuffle": 1, "Subtensor": 1, "AdvancedSubtensor": 1, "Reshape": 1, "Alloc": 1, "ExtractDiag": 1, "Split": 1,
-    "MakeVector": None, "Join": None, "IncSubtensor": 2, "AdvancedIncSubtensor": 2,
-}  # fmt: skip
 _POWERS = {"sqrt": 0.5, "sqr": 2.0, "reciprocal": -1.0}
 
 

@@ -1,6 +1,5 @@
 """Reads a PyMC model into a Spec."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -15,17 +14,23 @@ from pymc.logprob.basic import conditional_logp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant
 from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.shape import Shape_i
 
 from bayespe.errors import ModelError
+from bayespe.model.data import with_data
 from bayespe.model.evaluate import Evaluator
-from bayespe.model.graph import Importer, Node, apply, constant, leaf, plain, substitute, walk
-from bayespe.model.records import Bijection, Distribution, Factor, Parameter
+from bayespe.model.fallback import PYTENSOR_LOCK
+from bayespe.model.graph import Node, constant, leaf, plain, substitute, walk
+from bayespe.model.importer import Importer, apply, is_dense, is_random
+from bayespe.model.records import Bijection, Distribution, Factor, Forward, Parameter
 from bayespe.model.spec import Spec
+from bayespe.model.stable import Stabiliser
 
 # Arguments in the order in which PyMC stores them, which is not always how its users give them.
 _ARGUMENTS = {
     "Bernoulli": "p", "Beta": "alpha beta", "Binomial": "n p", "Categorical": "p", "Dirichlet": "a",
+    "DirichletMultinomial": "n a",
     "Exponential": "scale", "Flat": "", "Gamma": "alpha scale", "Geometric": "p", "HalfFlat": "",
     "HalfNormal": "mu sigma", "InverseGamma": "alpha beta", "Laplace": "mu b", "LogNormal": "mu sigma",
     "Multinomial": "n p", "MvNormal": "mu cov", "NegativeBinomial": "n p", "Normal": "mu sigma", "Pareto": "alpha m",
@@ -54,9 +59,9 @@ def read(model: Any, data: Mapping[str, Any] | None = None) -> Spec:
     model = resolve(model)
     if not model.free_RVs:
         raise ModelError("The model has no free variable, so there is nothing to estimate.")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return _Reader(model).spec().with_data(data)
+    with PYTENSOR_LOCK:
+        spec = _Reader(model).spec()
+    return with_data(spec, data)
 
 
 class _Reader:
@@ -65,11 +70,14 @@ class _Reader:
         self.tensors = _as_tensors(model)
         self.data: dict[str, Any] = {}
         self.inputs: dict[str, Node] = {}
-        self.copy = Importer({})
+        self.importer, self.stable = Importer({}), Stabiliser()
         for variable in model.data_vars:
-            if isinstance(variable, SharedVariable):
-                self.copy.nodes[variable] = self._data(variable.name, variable.get_value())
+            if isinstance(variable, SharedVariable) and is_dense(variable):
+                self.importer.nodes[variable] = self._data(variable.name, variable.get_value())
         self.values = {self.tensors[rv]: self._value(rv) for rv in model.basic_RVs}
+
+    def copy(self, variable: Any) -> Node:
+        return self.stable(self.importer(variable))
 
     def _data(self, name: str, values: Any) -> Node:
         values = plain(values)
@@ -86,8 +94,8 @@ class _Reader:
             observed = self.model.rvs_to_values[rv]
             value = pt.tensor(dtype=tensor.dtype, shape=(None,) * tensor.ndim)
             is_constant = isinstance(observed, Constant)
-            node = self._data(rv.name, observed.data) if is_constant else self.copy(self.tensors[observed])
-        self.copy.nodes[value] = self.copy.nodes[tensor] = node
+            node = self._data(rv.name, observed.data.copy()) if is_constant else self.copy(self.tensors[observed])
+        self.importer.nodes[value] = self.importer.nodes[tensor] = node
         return value
 
     def spec(self) -> Spec:
@@ -97,17 +105,34 @@ class _Reader:
         except (NotImplementedError, RuntimeError) as error:
             raise ModelError(f"PyMC cannot derive the model's log density: {error}") from error
         factors = [self._factor(rv, logps[self.values[self.tensors[rv]]]) for rv in model.basic_RVs]
-        factors += [Factor(name=p.name, role="potential", logp=self.copy(self.tensors[p])) for p in model.potentials]
+        factors += [
+            Factor(name=p.name, role="potential", logp=self._potential(self.tensors[p])) for p in model.potentials
+        ]
         return Spec(
             parameters={rv.name: self._parameter(rv) for rv in model.free_RVs},
             factors=tuple(factors),
             deterministics={d.name: self.copy(self.tensors[d]) for d in model.deterministics},
             inputs=self.inputs,
             data=self.data,
-            sources=self.copy.nodes,
+            dtypes={name: x.dtype for name, x in model.named_vars.items()},
             dims={name: tuple(dims) for name, dims in model.named_vars_to_dims.items() if dims},
             coords={dim: labels for dim, labels in model.coords.items() if labels is not None},
         )
+
+    def _potential(self, tensor: Any) -> Node:
+        node = self.copy(tensor)
+        return self.copy(tensor.sum()) if tensor in self.importer.ragged else node
+
+    def _forward(self, tensor: Any) -> Forward:
+        others = [x for x in self.values if x is not tensor]
+        random, parents = set[Any](), {}
+        for call in toposort([tensor], blockers=others):
+            if is_random(call) or not random.isdisjoint(call.inputs):
+                random |= set(call.outputs)
+                parents |= {x: self.copy(x) for x in call.inputs if x not in random and is_dense(x)}
+        above = set(ancestors(parents, blockers=others)) if len(self.model.observed_RVs) > 1 else ()
+        follows = frozenset(rv.name for rv in self.model.observed_RVs if self.tensors[rv] in above)
+        return Forward(variable=tensor, parents=parents, follows=follows)
 
     def _factor(self, rv: Any, logp: Any) -> Factor:
         tensor = self.tensors[rv]
@@ -118,7 +143,7 @@ class _Reader:
             logp=self.copy(logp),
             value=self.copy(tensor),
             distribution=self._distribution(tensor),
-            variable=tensor,
+            forward=self._forward(tensor),
         )
         return factor if free else replace(factor, logp=self._resizable(factor))
 
@@ -158,7 +183,7 @@ class _Reader:
             if isinstance(op, getattr(pm, family)):
                 return Distribution(family, dict(zip(names.split(), map(self.copy, args), strict=True)))
         name = type(op).__name__.removesuffix("RV")
-        return Distribution("CustomDist" if name.startswith("CustomDist") else name)
+        return Distribution("CustomDist" if name.startswith("CustomDist") or name in _ARGUMENTS else name)
 
     def _parameter(self, rv: Any) -> Parameter:
         tensor = self.tensors[rv]
@@ -191,7 +216,7 @@ class _Reader:
         nodes = walk([centre])
         if any(node.kind == "Random" for node in nodes):
             return zeros()
-        own = self.copy.nodes.get(rv)
+        own = self.importer.nodes.get(rv)
         return substitute([centre], {own: zeros()})[0] if own in nodes else centre
 
     def _support(self, rv: Any, tensor: Any) -> dict[str, Any]:
@@ -224,7 +249,7 @@ class _Reader:
         inputs = tensor.owner.inputs
         forward = transform.forward(self.values[tensor], *inputs)
         value = forward.type()
-        self.copy.nodes[value] = unconstrained = leaf("Free", name + "__", "float64", forward.ndim)
+        self.importer.nodes[value] = unconstrained = leaf("Free", name + "__", "float64", forward.ndim)
         backward, log_jacobian = transform.backward(value, *inputs), transform.log_jac_det(value, *inputs)
         return Bijection(unconstrained, self.copy(backward), self.copy(log_jacobian), self.copy(forward))
 

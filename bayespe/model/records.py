@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from bayespe.model.graph import Node
+from bayespe.model.graph import Node, walk
 from bayespe.numbers import Array
 
 
@@ -25,6 +25,19 @@ class Bijection:
     backward: Node
     log_jacobian: Node
     forward: Node
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Forward:
+    """How PyMC draws a variable."""
+
+    variable: Any
+    #: The PyTensor variables at which the random part of its graph begins, and their nodes.
+    parents: Mapping[Any, Node]
+    #: The observed variables among its ancestors. New draws of those replace their data.
+    follows: frozenset[str] = frozenset()
+    #: The elements that are wanted, if not all.
+    part: Array | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -60,8 +73,29 @@ class Factor:
     distribution: Distribution = Distribution("Potential")
     #: Which observations count, where some are missing.
     present: Array | None = None
-    #: The PyMC variable, for forward draws.
-    variable: Any = None
+    forward: Forward | None = None
+
+    @property
+    def arguments(self) -> list[Node]:
+        """What the distribution is given, whatever its family."""
+        return list((self.forward.parents if self.forward else self.distribution.args).values())
+
+    @property
+    def multivariate(self) -> bool:
+        return bool(self.forward and getattr(self.forward.variable.owner.op, "ndim_supp", 0))
+
+    @property
+    def unmasked(self) -> Node:
+        """The log density of every observation, missing or not."""
+        return self.logp if self.present is None else self.logp.args[1]
+
+    @property
+    def source(self) -> str | None:
+        """The name of the data that the factor observes, if they come as they are."""
+        if self.role != "data" or self.value is None:
+            return None
+        first, *rest = walk([self.value])
+        return first.payload if first.kind == "Data" and all(node.kind == "cast" for node in rest) else None
 
     @property
     def variables(self) -> frozenset[str]:

@@ -1,71 +1,161 @@
-"""Forward draws of one variable, given many values of its parents at once."""
+"""Forward draws of one variable, given many values of its parents at once.
+
+The graph that makes the draws is PyMC's. Where all its noise comes from plain distributions, it runs on all the values
+as one array. Otherwise PyMC compiles it, and it runs once for each value.
+"""
 
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
+from pymc.pytensorf import compile as compile_with_noise
+from pymc.pytensorf import replace_rng_nodes
+from pytensor.graph.replace import clone_replace
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import applys_between
+from pytensor.tensor.random.op import RandomVariable
 
 from bayespe.errors import Unavailable
 from bayespe.model.evaluate import Values
-from bayespe.model.graph import Importer, Node, walk
+from bayespe.model.fallback import PYTENSOR_LOCK, has_loop
+from bayespe.model.graph import Node, plain, walk
+from bayespe.model.importer import Importer, converted
 from bayespe.model.kernels import kernel
-from bayespe.model.records import Factor
+from bayespe.model.records import Factor, Forward
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
 
-_REJECTION_ROUNDS = 2000
+#: The plain distributions of vectors. Those of scalars are all plain, unless a user's function draws them.
+_PLAIN_VECTORS = ("CategoricalRV", "DirichletRV", "MultinomialRV", "MvNormalRV")
 
 
 def simulate(spec: Spec, factor: Factor, points: Values, rng: np.random.Generator, count: int) -> Array:
-    """Draws with the shape of the factor's value and a last axis of ``count``. ``points`` are flat, as in Spec.run."""
+    """Draws with the shape of the factor's value and a last axis of ``count``.
+
+    ``points`` are flat, as in Spec.run. They may hold data as well as free variables.
+    """
     assert factor.value is not None
-    if factor.variable is None or factor.distribution.family in ("Flat", "HalfFlat", "MinibatchRandomVariable"):
-        raise Unavailable(f"'{factor.name}' is a {factor.distribution.family}, from which nothing can be drawn.")
-    shape, rv = spec.evaluate.shape(factor.value), factor.variable
-    values = {name: x.reshape(*spec.shape(name), -1) for name, x in points.items()}
+    forward, family = factor.forward, factor.distribution.family
+    if forward is None or family in ("Flat", "HalfFlat", "MinibatchRandomVariable"):
+        raise Unavailable(f"'{factor.name}' is a {family} variable, from which nothing can be drawn.")
+    shape = spec.evaluate.shape(factor.value) if forward.part is None else forward.part.shape
+    parents = _evaluated(spec, list(forward.parents.values()), points, rng, count)
     try:
-        if hasattr(rv.owner.op, "ndim_supp"):
-            rv = change_dist_size(rv, shape[: len(shape) - rv.owner.op.ndim_supp])
-        if factor.distribution.family == "Truncated":
-            return _truncated(spec, factor, rv, values, rng, count)
-        return np.broadcast_to(_run(spec, [rv], factor, values, rng, count)[0], (*shape, count))
-    except NotImplementedError as error:
-        raise Unavailable(f"Nothing can be drawn from '{factor.name}': {error}") from None
+        with PYTENSOR_LOCK:
+            draws = _drawn(spec, forward, shape, parents, rng, count)
+    except (NotImplementedError, ValueError, RuntimeError) as error:  # PyMC's ways to say that it cannot.
+        raise Unavailable(f"Nothing can be drawn from '{factor.name}': {str(error).splitlines()[0]}") from None
+    if draws.shape != (*shape, count):
+        raise Unavailable(
+            f"The model draws '{factor.name}' with the shape {draws.shape[:-1]}, but its data have {shape}. Declare "
+            "it with data of that shape."
+        )
+    return draws if forward.part is None else draws[forward.part]
 
 
-def _run(
-    spec: Spec, variables: list[Any], factor: Factor, points: Values, rng: np.random.Generator, count: int
+def natural_shape(spec: Spec, factor: Factor) -> tuple[int, ...]:
+    """The shape of a variable that has no size of its own, but only what its arguments give it."""
+    assert factor.forward is not None and factor.value is not None
+    inputs, variable = _detached(factor.forward, None)
+    if hasattr(variable.owner.op, "ndim_supp"):
+        variable = change_dist_size(variable, None)
+    with PYTENSOR_LOCK:
+        shape = rewrite_graph(variable.shape, include=("ShapeOpt", "canonicalize"), clone=True)
+    lengths = tuple(spec.evaluate(_imported(factor.forward, inputs, shape))[:, 0].tolist())
+    return (1,) * (factor.value.ndim - len(lengths)) + lengths
+
+
+def draws_at_once(factor: Factor) -> bool:
+    """Whether many draws cost little."""
+    return factor.forward is None or _is_plain(_imported(factor.forward, *_detached(factor.forward, None)))
+
+
+def _drawn(
+    spec: Spec, forward: Forward, shape: tuple[int, ...], parents: list[Array], rng: np.random.Generator, count: int
+) -> Array:
+    inputs, variable = _detached(forward, shape)
+    if _is_plain(root := _imported(forward, inputs, variable)):
+        known = dict(zip(forward.parents.values(), parents, strict=True))
+        draws = _evaluated(spec, [root], {}, rng, count, known)[0]
+        return np.broadcast_to(draws, (*draws.shape[:-1], count))
+    if all(x.shape[-1] == 1 for x in parents):
+        together = _by_pymc(*_detached(forward, (count, *shape)), parents, rng, 1)[..., 0]
+        if together.shape == (count, *shape):  # A user's function may ignore the size.
+            return np.moveaxis(together, 0, -1)
+    return _by_pymc(inputs, variable, parents, rng, count)
+
+
+def _detached(forward: Forward, shape: tuple[int, ...] | None) -> tuple[list[Any], Any]:
+    """Stand-ins for the parents, and the variable as a function of those, resized."""
+    inputs = [parent.type() for parent in forward.parents]
+    variable = clone_replace(forward.variable, dict(zip(forward.parents, inputs, strict=True)))
+    if shape is not None and (core := getattr(variable.owner.op, "ndim_supp", None)) is not None:
+        variable = change_dist_size(variable, shape[: len(shape) - core])
+    return inputs, variable
+
+
+def _imported(forward: Forward, inputs: list[Any], variable: Any) -> Node:
+    return Importer(dict(zip(inputs, forward.parents.values(), strict=True)))(variable)
+
+
+def _is_plain(root: Node) -> bool:
+    def is_plain(op: Any) -> bool:
+        if not isinstance(op, RandomVariable) or hasattr(op, "_random_fn") or hasattr(op, "fn"):
+            return False
+        own = type(op).__module__.startswith(("pytensor.", "pymc."))
+        return own and (type(op).__name__ in _PLAIN_VECTORS or not any([op.ndim_supp, *op.ndims_params]))
+
+    return all(is_plain(node.op) for node in walk([root]) if node.kind == "Random")
+
+
+@np.errstate(all="ignore")
+def _evaluated(
+    spec: Spec,
+    roots: list[Node],
+    points: Values,
+    rng: np.random.Generator,
+    count: int,
+    known: dict[Node, Array] | None = None,
 ) -> list[Array]:
-    copy = Importer({variable: node for variable, node in spec.sources.items() if variable is not factor.variable})
-    roots = [copy(variable) for variable in variables]
-    values: dict[Node, Any] = {}
-    with np.errstate(all="ignore"):
-        for node in walk(roots):
-            args = [values[arg] for arg in node.args]
-            if node.kind == "Random":
-                values[node] = _draw(node, args, rng, count) if node.dtype else None
-            elif node.kind == "Free" and node.payload in points:
-                values[node] = points[node.payload]
-            else:
-                values[node] = kernel(node)(*args) if node.args else spec.evaluate(node)
+    values = dict(known or {})
+    for node in walk(roots, lambda node: node not in values):
+        if node in values:
+            continue
+        args = [values[arg] for arg in node.args]
+        if node.kind == "Random":
+            values[node] = _draw(node, args, rng, count)
+        elif node.kind in ("Free", "Data") and node.payload in points:
+            given = points[node.payload]
+            values[node] = given.reshape(*spec.evaluate.shape(node), given.shape[-1]).astype(node.dtype)
+        else:
+            values[node] = kernel(node)(*args) if args else spec.evaluate(node)
     return [values[root] for root in roots]
 
 
-def _draw(node: Node, args: list[Any], rng: np.random.Generator, count: int) -> Array:
-    _, size, *params = args
-    params = [np.moveaxis(param, -1, 0) for param in params]
-    batch = [param.shape[1 : param.ndim - core] for param, core in zip(params, node.op.ndims_params, strict=True)]
-    shape = np.broadcast_shapes(*batch) if size is None else tuple(size[:, 0])
+def _draw(node: Node, args: list[Array], rng: np.random.Generator, count: int) -> Array:
+    cores = node.op.ndims_params
+    size, params = args[: len(args) - len(cores)], [np.moveaxis(x, -1, 0) for x in args[len(args) - len(cores) :]]
+    if node.dtype != "float64":  # NumPy wants a number of trials as an integer, and pm.Data may hold it as a float.
+        params = [x.astype(int) if (np.abs(x) < 2**53).all() and not (x % 1).any() else x for x in params]
+    batch = [param.shape[1 : param.ndim - core] for param, core in zip(params, cores, strict=True)]
+    shape = tuple(size[0][:, 0]) if size else np.broadcast_shapes(*batch)
     return np.moveaxis(np.asarray(node.op.rng_fn(rng, *params, (count, *shape)), node.dtype), 0, -1)
 
 
-def _truncated(spec: Spec, factor: Factor, rv: Any, points: Values, rng: np.random.Generator, count: int) -> Array:
-    _, size, *params, lower, upper = rv.owner.inputs
-    variables = [rv.owner.op.base_rv_op(*params, size=size), lower, upper]
-    draws, low, high = _run(spec, variables, factor, points, rng, count)
-    for _ in range(_REJECTION_ROUNDS):
-        outside = (draws < low) | (draws > high)
-        if not outside.any():
-            return draws
-        draws = np.where(outside, _run(spec, variables[:1], factor, points, rng, count)[0], draws)
-    raise Unavailable(f"The bounds of '{factor.name}' leave too little of its distribution to draw from.")
+def _by_pymc(inputs: list[Any], variable: Any, parents: list[Array], rng: np.random.Generator, count: int) -> Array:
+    wide = [pt.tensor(dtype=x.dtype.name, shape=(None,) * (x.ndim - 1)) for x in parents]
+    (variable,) = replace_rng_nodes(
+        [clone_replace(variable, {old: converted(new, old.type) for old, new in zip(inputs, wide, strict=True)})]
+    )
+    compiled = count > 1 and any(has_loop(node.op) for node in applys_between(wide, [variable]))
+    function = compile_with_noise(
+        wide,
+        variable,
+        random_seed=int(rng.integers(2**62)),
+        mode="NUMBA" if compiled else "FAST_COMPILE",
+        on_unused_input="ignore",
+    )
+    rows = [np.ascontiguousarray(np.moveaxis(x, -1, 0)) for x in parents]
+    with np.errstate(all="ignore"):
+        return plain(np.stack([function(*(x[i % len(x)] for x in rows)) for i in range(count)], axis=-1))

@@ -1,17 +1,16 @@
 """A model together with its data."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
 
 from bayespe.errors import ModelError
 from bayespe.model.evaluate import Evaluator, Program, Values, total
-from bayespe.model.graph import Node, apply, leaf, substitute, walk
-from bayespe.model.records import Distribution, Factor, Parameter
+from bayespe.model.graph import Node, walk, with_args
+from bayespe.model.records import Bijection, Distribution, Factor, Forward, Parameter
 from bayespe.numbers import Array
 
 
@@ -24,10 +23,13 @@ class Spec:
     deterministics: Mapping[str, Node]
     inputs: Mapping[str, Node]
     data: Values
-    #: The nodes of the model's PyTensor variables, for forward draws.
-    sources: Mapping[Any, Node]
     dims: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
     coords: Mapping[str, Any] = field(default_factory=dict)
+    #: The types that the model gives its variables and data, which may be narrower than those of their nodes.
+    dtypes: Mapping[str, str] = field(default_factory=dict)
+    #: Where data have gaps: the model with its data as they were given, and the gaps in each covariate.
+    origin: "Spec | None" = None
+    unknown: Values = field(default_factory=dict)
 
     @cached_property
     def batch(self) -> int:
@@ -45,6 +47,10 @@ class Spec:
     @property
     def observed(self) -> list[Factor]:
         return [factor for factor in self.factors if factor.role == "data"]
+
+    @property
+    def outputs(self) -> list[Node]:
+        return [*(factor.logp for factor in self.factors), *self.deterministics.values()]
 
     def prior(self, name: str) -> Factor:
         return next(factor for factor in self.factors if factor.role == "prior" and factor.name == name)
@@ -84,50 +90,9 @@ class Spec:
     def take(self, data_sets: Array) -> "Spec":
         return replace(self, data={n: x[..., data_sets] if x.shape[-1] > 1 else x for n, x in self.data.items()})
 
-    def with_data(self, data: Mapping[str, Any] | None, *, batched: bool = False) -> "Spec":
-        """Replace observed values or pm.Data by name. NaN among observed values means missing."""
-        if data is None:
-            return self
-        if not hasattr(data, "items"):
-            raise ModelError(f"data must map names to values, but it is a {type(data).__name__}.")
-        new, factors = dict(self.data), list(self.factors)
-        for name, given in data.items():
-            key = self.input_name(name)
-            values = self._as_array(name, given, batched)
-            readers = [index for index, factor in enumerate(factors) if _source(factor) == key]
-            missing = np.isnan(values) if values.dtype.kind == "f" else np.False_
-            if readers and not batched:
-                for index in readers:
-                    factors[index] = _masked(factors[index], ~np.asarray(missing)[..., 0] if missing.any() else None)
-                if missing.any():
-                    values = np.where(missing, values[~missing][0] if not missing.all() else 1, values)
-            if self.inputs[key].dtype != "float64":
-                require_whole(name, values)
-            new[key] = values.astype(self.inputs[key].dtype, copy=False)
-        return replace(self, data=new, factors=tuple(factors))
-
-    def _as_array(self, name: str, given: Any, batched: bool) -> Array:
-        try:
-            values = np.ma.filled(given.astype(float), np.nan) if np.ma.isMaskedArray(given) else np.array(given)
-            values = values if values.dtype.kind in "iufb" else values.astype(float)
-        except (TypeError, ValueError) as error:
-            raise ModelError(f"The data for '{name}' are not an array of numbers: {error}.") from None
-        values = values if batched else values[..., None]
-        ndim = self.inputs[self.input_name(name)].ndim
-        if values.ndim == 1 and ndim == 1:
-            return values[None]
-        if values.ndim == 2 and ndim == 0 and len(values) == 1:
-            return values[0]
-        if values.ndim - 1 != ndim:
-            raise ModelError(
-                f"The model declares '{name}' with {ndim} dimensions, but its new data have {values.ndim - 1}. "
-                "Declare it with values of that kind."
-            )
-        return values
-
     def input_name(self, name: str) -> str:
         """The data that a name stands for: an observed variable may take its values from pm.Data."""
-        sources = {factor.name: source for factor in self.observed if (source := _source(factor))}
+        sources = {factor.name: source for factor in self.observed if (source := factor.source)}
         if name in self.inputs or name in sources:
             return sources.get(name, name)
         if f"{name}_observed" in sources:
@@ -135,21 +100,14 @@ class Spec:
         known = ", ".join(sorted({*self.inputs, *sources})) or "none"
         raise ModelError(f"The model has no data named '{name}'. Its observed variables and pm.Data are: {known}.")
 
-    def extended(self, data: Mapping[str, Any]) -> "Spec":
-        """The model with further observations beside those that it has."""
-        later = self.with_data(data)
-        given = {self.input_name(name) for name in data}
-        repeated = [factor for factor in later.observed if _source(factor) in given]
-        if not repeated:
-            raise ModelError("The new data hold no observed variable, so there is nothing to learn from them.")
-        suffix = f"_{len(self.observed) + 1}"
-        renamed = {self.inputs[n]: leaf("Data", n + suffix, self.inputs[n].dtype, self.inputs[n].ndim) for n in given}
-        added = [replace(rewired(factor, renamed), name=factor.name + suffix) for factor in repeated]
+    def rewired(self, replacements: Mapping[Node, Node]) -> "Spec":
+        """The model with some nodes replaced, wherever it mentions them."""
+        new = _replacer(replacements)
         return replace(
             self,
-            factors=(*self.factors, *added),
-            inputs={**self.inputs, **{node.payload: node for node in renamed.values()}},
-            data={**self.data, **{name + suffix: later.data[name] for name in given}},
+            parameters={name: _renewed(parameter, new) for name, parameter in self.parameters.items()},
+            factors=tuple(_renewed(factor, new) for factor in self.factors),
+            deterministics={name: new(node) for name, node in self.deterministics.items()},
         )
 
 
@@ -161,37 +119,36 @@ def position(mask: Array) -> tuple[tuple[int, ...], str]:
 
 def require_whole(name: str, values: Array) -> None:
     """Refuse what PyMC would silently truncate."""
-    if values.dtype.kind == "f" and (bad := ~np.isfinite(values) | (values != np.rint(values))).any():
+    if values.dtype.kind == "f" and (bad := ~(np.abs(values) < 2**63) | (values != np.rint(values))).any():
         index, subscript = position(bad)
         raise ModelError(f"{name}{subscript} is {values[index]:g}, but '{name}' takes whole numbers only.")
 
 
-def rewired(factor: Factor, replacements: Mapping[Node, Node]) -> Factor:
-    """The factor with some nodes replaced, wherever it mentions them."""
-
-    def new(node: Any) -> Any:
-        return node and substitute([node], replacements)[0]
-
-    def renew(old: Distribution) -> Distribution:
-        return Distribution(old.family, {n: new(arg) for n, arg in old.args.items()}, tuple(map(renew, old.parts)))
-
-    return replace(
-        factor, logp=new(factor.logp), value=new(factor.value), distribution=renew(factor.distribution), variable=None
-    )
+def rewired[Record: (Factor, Parameter)](record: Record, replacements: Mapping[Node, Node]) -> Record:
+    """The record with some nodes replaced, wherever it mentions them."""
+    return _renewed(record, _replacer(replacements))
 
 
-def _source(factor: Factor) -> str | None:
-    """The name of the data that the factor observes, if they come as they are."""
-    if factor.role != "data" or factor.value is None:
-        return None
-    first, *rest = walk([factor.value])
-    return first.payload if first.kind == "Data" and all(node.kind == "cast" for node in rest) else None
+def _replacer(replacements: Mapping[Node, Node]) -> Callable[[Node], Node]:
+    known = dict(replacements)
+
+    def new(root: Node) -> Node:
+        for node in walk([root], lambda node: node not in known):
+            if node not in known:
+                args = tuple(known[arg] for arg in node.args)
+                known[node] = node if args == node.args else with_args(node, args)
+        return known[root]
+
+    return new
 
 
-def _masked(factor: Factor, present: Array | None) -> Factor:
-    logp = factor.logp if factor.present is None else factor.logp.args[1]
-    if present is None:
-        return replace(factor, logp=logp, present=None)
-    if present.ndim != logp.ndim:
-        raise ModelError(f"'{factor.name}' is multivariate, so its missing values must be declared in the model.")
-    return replace(factor, logp=apply(lambda keep, x: pt.switch(keep, x, 0.0), present, logp), present=present)
+def _renewed(value: Any, new: Callable[[Node], Node]) -> Any:
+    if isinstance(value, Node):
+        return new(value)
+    if isinstance(value, tuple):
+        return tuple(_renewed(item, new) for item in value)
+    if isinstance(value, dict):
+        return {key: _renewed(item, new) for key, item in value.items()}
+    if isinstance(value, Factor | Parameter | Distribution | Bijection | Forward):
+        return replace(value, **{f.name: _renewed(getattr(value, f.name), new) for f in fields(value)})
+    return value

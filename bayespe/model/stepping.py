@@ -1,33 +1,19 @@
 """Samples a model with discrete variables by PyMC's own step methods."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
+from bayespe.model.fallback import PYTENSOR_LOCK
 from bayespe.model.structure import separate
 from bayespe.model.unconstrained import Unconstrained
 from bayespe.numbers import Array
+from bayespe.progress import progress_bar
 
 _MOST_CATEGORIES = 300
-
-
-@contextmanager
-def quiet_pymc() -> Iterator[None]:
-    logger = logging.getLogger("pymc")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logger.setLevel(level)
+_TUNE = 1000
 
 
 def sample_by_steps(
@@ -35,7 +21,8 @@ def sample_by_steps(
 ) -> tuple[Array, dict[str, Array]]:
     """Draws of shape (chain, draw, coordinate), with a chain from each row of ``starts``, and NUTS's statistics."""
     structure, values = separate(list(space.leaves.values()), [space.logps + space.jacobians], space.evaluate)
-    with pm.Model(model=None), quiet_pymc():
+    bar = progress_bar("Sampling", len(starts) * (_TUNE + draws), progress)
+    with pm.Model(model=None), PYTENSOR_LOCK, bar as update:
         stand_ins = {name: _stand_in(space, name, f"v{number}") for number, name in enumerate(space.shapes)}
         terms = structure.build([variable + shift for variable, shift in stand_ins.values()] + values)[1][0]
         pm.Potential("density", pt.add(0.0, *(term.sum() for term in terms)))
@@ -52,7 +39,9 @@ def sample_by_steps(
             cores=1,
             initvals=initial,
             random_seed=seed,
-            progressbar=progress,
+            quiet=True,
+            tune=_TUNE,
+            callback=lambda trace, draw: update(draw.chain * (_TUNE + draws) + draw.draw_idx),
             compute_convergence_checks=False,
             nuts_sampler="pymc",
         )

@@ -54,8 +54,6 @@ class Structure:
                 variable = pt.atleast_Nd(pt.as_tensor(inputs[-1]), n=len(step.single))
             elif step.kind == "Literal":
                 variable = pt.constant(np.full((1,) * len(step.single), step.payload, step.dtype))
-            elif step.kind == "Object":
-                variable = step.op.make_constant(step.payload)
             elif step.kind == "Check":
                 holds = [x if fitting else x.all() for x, fitting in zip(args[1:], step.payload, strict=True)]
                 variable = pt.switch(reduce(pt.and_, holds), args[0], -np.inf)
@@ -65,15 +63,14 @@ class Structure:
                     if step.kind == "cast"
                     else step.op(*args, return_list=True)[step.payload]
                 )
-            if step.dtype:
-                variable = pt.as_tensor(variable).astype(step.dtype)
-                # An axis broadcasts only if known to have length one. SpecifyShape takes a second to compile.
-                if unknown := [
-                    axis for axis, single in enumerate(step.single) if single and variable.type.shape[axis] != 1
-                ]:
-                    variable = pt.expand_dims(
-                        variable[tuple(0 if axis in unknown else slice(None) for axis in range(variable.ndim))], unknown
-                    )
+            variable = pt.as_tensor(variable).astype(step.dtype)
+            # An axis broadcasts only if known to have length one. SpecifyShape takes a second to compile.
+            if unknown := [
+                axis for axis, single in enumerate(step.single) if single and variable.type.shape[axis] != 1
+            ]:
+                variable = pt.expand_dims(
+                    variable[tuple(0 if axis in unknown else slice(None) for axis in range(variable.ndim))], unknown
+                )
             built.append(variable)
         return inputs, [[built[index] for index in group] for group in self.outputs]
 
@@ -127,7 +124,7 @@ class _Splitter:
         self.numbers: dict[Node, int] = {}
 
     def add(self, node: Node, kind: str, op: Any = None, args: Sequence[int] = (), payload: Any = None) -> int:
-        single = tuple(size == 1 for size in self.evaluate.shape(node)) if node.dtype else ()
+        single = tuple(size == 1 for size in self.evaluate.shape(node))
         self.steps.append(Step(kind, op, tuple(args), node.dtype, single, payload))
         return len(self.steps) - 1
 
@@ -138,8 +135,6 @@ class _Splitter:
 
     def _step(self, node: Node) -> int:
         args, shape = node.args, self.evaluate.shape
-        if node.kind == "Object":
-            return self.add(node, "Object", node.op, payload=node.payload)
         if not node.free:
             self.values.append(np.array(self.evaluate(node)[..., 0], order="C"))
             return self.add(node, "Input")
@@ -165,7 +160,7 @@ class _Splitter:
     def _literal(self, node: Node, place: int) -> int | None:
         """Exponents and small indices stay in the code, which is much slower without them."""
         arg = node.args[place]
-        if arg.free or arg.data or not arg.dtype or (value := self.evaluate(arg)).size != 1:
+        if arg.free or arg.data or (value := self.evaluate(arg)).size != 1:
             return None
         exponent = node.kind == "pow" and place == 1 and value.item() in (-2, -1, -0.5, 0.5, 2, 3, 4)
         index = node.kind.endswith("Subtensor") and arg.dtype == "int64" and arg.ndim == 0 and abs(value.item()) <= 16

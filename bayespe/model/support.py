@@ -10,11 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayespe.errors import ModelError
+from bayespe.model.gaps import unknown_elements, unknown_leaves
 from bayespe.model.graph import Node, is_number, uncovered, walk
 from bayespe.model.kernels import fits
 from bayespe.model.landmarks import find_landmarks
 from bayespe.model.links import Link, Linker
 from bayespe.model.records import Factor
+from bayespe.model.shapes import misfit
 from bayespe.model.spec import Spec, position, require_whole
 from bayespe.numbers import Array
 
@@ -41,33 +43,21 @@ class Support:
 
 def find_support(spec: Spec) -> Support:
     """The support. Raises ModelError for data that have zero density whatever the parameters."""
-    try:
-        reader = _Reader(spec)
-        for factor in spec.factors:
-            _check_values(spec, factor)
-            reader.read(factor)
-    except (ValueError, IndexError) as error:
-        name = next((f"of '{factor.name}' " for factor in spec.factors if not _evaluates(spec, factor)), "")
-        raise ModelError(
-            f"The shapes or indices {name}do not fit together ({error}). When data change in length, every array that "
-            "goes with them must be pm.Data and be replaced too."
-        ) from None
+    if problem := misfit(spec):
+        raise ModelError(problem)
+    reader = _Reader(spec)
+    for factor in spec.factors:
+        _check_values(spec, factor)
+        reader.read(factor)
     return reader.support()
 
 
-def _evaluates(spec: Spec, factor: Factor) -> bool:
-    try:
-        spec.evaluate(factor.logp)
-    except (ValueError, IndexError):
-        return False
-    return True
-
-
 def _check_values(spec: Spec, factor: Factor) -> None:
-    for node in walk(factor.distribution.args.values()):
-        if node.kind in ("Constant", "Data") and (bad := np.isnan(spec.evaluate(node))).any():
-            what = node.payload if node.kind == "Data" else "a constant"
-            raise ModelError(f"An argument of '{factor.name}' uses {what}{position(bad)[1]}, which is NaN.")
+    for node, gap in unknown_leaves(spec, factor.logp).items():
+        is_value = node.kind == "Data" and node.payload == factor.source
+        # PyMC's own formulas have NaN for cases that they do not reach.
+        if not is_value and (node.kind == "Data" or gap.size > 1 or node in walk(factor.arguments)):
+            _require_unused(spec, factor, node, gap)
     if factor.role != "data" or factor.value is None:
         return
     if factor.value.kind == "cast" and factor.value.dtype == "int64":
@@ -78,12 +68,13 @@ def _check_values(spec: Spec, factor: Factor) -> None:
     if not (finite := np.isfinite(values)).all():
         index, subscript = position(~finite)
         raise ModelError(f"{factor.name}{subscript} is {values[index]}; observations must be finite.")
-    shape = spec.evaluate.shape(factor.logp)
-    if any(own == 1 < length for own, length in zip(values.shape[:-1], shape, strict=False)):
-        raise ModelError(
-            f"'{factor.name}' has data of shape {values.shape[:-1]}, but its parameters have shape {shape}. When data "
-            "change in length, every array that goes with them must be pm.Data and be replaced too."
-        )
+
+
+def _require_unused(spec: Spec, factor: Factor, leaf: Node, gap: Array) -> None:
+    if (lost := unknown_elements(spec, factor.logp, {leaf: gap})) is not None:
+        what = leaf.payload if leaf.kind == "Data" else "a constant"
+        used = gap & lost if lost.shape == gap.shape and (gap & lost).any() else gap
+        raise ModelError(f"An argument of '{factor.name}' uses {what}{position(used)[1]}, which is NaN.")
 
 
 def blame(spec: Spec, factor: Factor, bad: Array, cause: str) -> ModelError:

@@ -7,11 +7,15 @@ import numpy as np
 import pytensor.tensor as pt
 
 from bayespe.model.evaluate import Program, Values
-from bayespe.model.graph import Node, apply, leaf, substitute
+from bayespe.model.graph import Node, leaf, substitute
+from bayespe.model.importer import apply
 from bayespe.model.spec import Spec
+from bayespe.model.stable import Stabiliser
 from bayespe.model.support import Support
-from bayespe.numbers import Array
+from bayespe.numbers import Array, is_constant
 from bayespe.numerics.line import to_real
+
+_FIXED_TOTAL = ("Multinomial", "DirichletMultinomial")
 
 
 def hierarchical(spec: Spec, support: Support) -> list[str]:
@@ -42,6 +46,10 @@ class Unconstrained:
         for name, parameter in spec.parameters.items():
             if parameter.discrete:
                 self.leaves[name] = parameter.node
+                if (prior := spec.prior(name).distribution).family in _FIXED_TOTAL:
+                    self.leaves[name] = leaf("Free", name + "__", "int64", parameter.node.ndim)
+                    counts = _with_total(self.leaves[name], prior.args["n"], spec.evaluate.point[name])
+                    declared[parameter.node] = substitute([counts], declared)[0]
                 continue
             u = self.leaves[name] = leaf("Free", name + "__", "float64", parameter.node.ndim)
             jacobian: Node | None
@@ -63,7 +71,7 @@ class Unconstrained:
         self._declared = {
             name: declared.get(parameter.node, parameter.node) for name, parameter in spec.parameters.items()
         }
-        nodes = substitute([*logps.values(), *jacobians], declared)
+        nodes = list(map(Stabiliser(thorough=False), substitute([*logps.values(), *jacobians], declared)))
         self.logps, self.jacobians = nodes[: len(logps)], nodes[len(logps) :]
         self.shapes = {
             name: spec.evaluate.shape(p.bijection.forward if p.bijection else p.node)
@@ -73,7 +81,10 @@ class Unconstrained:
         self.places = {name: slice(int(a), int(b)) for name, a, b in zip(self.shapes, ends, ends[1:], strict=False)}
         self.dim = int(ends[-1])
         self.evaluate = spec.evaluate.extended(
-            {u.payload: np.zeros((*self.shapes[name], 1)) for name, u in self.leaves.items() if u.dtype == "float64"}
+            {
+                u.payload: spec.evaluate.point[name] if u.dtype != "float64" else np.zeros((*self.shapes[name], 1))
+                for name, u in self.leaves.items()
+            }
         )
 
     @cached_property
@@ -106,10 +117,28 @@ class Unconstrained:
                 )
         return np.concatenate(parts).T
 
+    @cached_property
+    def constant_elements(self) -> dict[str, Array]:
+        """The elements that a transform holds at one value, such as the zeros of a Cholesky factor."""
+        names = [name for name, parameter in self.spec.parameters.items() if parameter.bijection]
+        points = self.constrain(np.random.default_rng(0).uniform(-1, 1, (4, self.dim))) if names else {}
+        return {name: is_constant(points[name]) for name in names}
+
     def is_boxed(self, name: str) -> bool:
         """Whether each coordinate of the variable is ``to_real`` of one element."""
         parameter = self.spec.parameters[name]
         return not (parameter.bijection or parameter.discrete or name in self.standardised)
+
+
+def _with_total(counts: Node, total: Node, start: Array) -> Node:
+    """Counts in which the largest makes up the total, so that a step may change any other by itself."""
+    pivot = np.arange(start.shape[-2]) == start[..., 0].argmax(axis=-1)[..., None]
+    return apply(
+        lambda x, n, pivot: pt.switch(pivot, (n - (x * ~pivot).sum(-1))[..., None], x).astype("int64"),
+        counts,
+        total,
+        pivot,
+    )
 
 
 def _boxed(u: Node, lower: Array, upper: Array) -> tuple[Node, Node | None]:

@@ -1,13 +1,14 @@
 """A fit as an ArviZ DataTree."""
 
 from contextlib import nullcontext, suppress
+from functools import partial
 from importlib.metadata import version
 
 import numpy as np
 import xarray as xr
 
 from bayespe.errors import Unavailable
-from bayespe.inference.prior import draw_data, draw_prior
+from bayespe.inference.prior import draw_prior, replicate
 from bayespe.labels import Layout, dataset, layout_of
 from bayespe.laws.joint import Points
 from bayespe.model.spec import Spec
@@ -57,17 +58,19 @@ def to_tree(
             values = spec.run([factor.logp for factor in spec.observed], points)
             groups["log_likelihood"] = _sampled(dict(zip(layouts, values, strict=True)), layouts, shape)
             for factor in spec.observed:
-                if factor.present is not None and factor.present.ndim == 1:
+                if factor.present is not None:
                     for group in ("log_likelihood", "observed_data"):
                         groups[group] = _without_missing(groups[group], factor.name, factor.present)
         if prior or (prior is None and _PRIOR_DRAWS * sum(q.layout.size for q in source.quantities.values()) <= CHEAP):
             with nullcontext() if prior else suppress(Unavailable):
                 groups["prior"] = everything(draw_prior(spec, _PRIOR_DRAWS, rng), (1, _PRIOR_DRAWS))
         if predictive:
-            drawn = draw_data(spec, points, rng, count)
+            drawn = replicate(spec, points, rng, count)
             groups["posterior_predictive"] = _sampled(
                 drawn, {name: layout_of(spec, name, x.shape[:-1]) for name, x in drawn.items()}, shape
             )
+        for title in groups.keys() - {"sample_stats", "log_likelihood"}:
+            groups[title] = groups[title].map(partial(_as_declared, spec))
     groups["posterior"].attrs = {"inference_library": "bayespe", "inference_library_version": version("bayespe")}
     return xr.DataTree.from_dict(groups)
 
@@ -78,13 +81,25 @@ def _sampled(arrays: dict[str, Array], layouts: dict[str, Layout], shape: tuple[
 
 
 def _without_missing(group: xr.Dataset, name: str, present: Array) -> xr.Dataset:
-    dim = group[name].dims[-1]
-    return group.drop_vars(name).assign({name: group[name].isel({dim: present}).rename({dim: f"{name}_present"})})
+    """The elements that were observed, along one dimension."""
+    dims = group[name].dims[group[name].ndim - present.ndim :]
+    places = {dim: xr.Variable(f"{name}_present", at) for dim, at in zip(dims, np.nonzero(present), strict=True)}
+    kept = group[name].isel(places)
+    names = {dim: f"{name}_present" + f"_{dim}" * (len(dims) > 1) for dim in dims if dim in kept.coords}
+    kept = kept.drop_vars(names).assign_coords(
+        {new: kept[dim].variable.to_base_variable() for dim, new in names.items()}
+    )
+    return group.drop_vars(name).assign({name: kept})
 
 
 def _data_groups(spec: Spec) -> dict[str, xr.Dataset]:
-    observed = {factor.name: spec.evaluate(factor.value) for factor in spec.observed if factor.value is not None}
-    constant = {name: values for name, values in spec.data.items() if name not in observed}
+    whole = spec.origin or spec
+    observed = {
+        factor.name: whole.data[factor.source] if factor.source else spec.evaluate(factor.value)
+        for factor in whole.observed
+        if factor.value is not None
+    }
+    constant = {name: values for name, values in whole.data.items() if name not in observed}
     return {
         title: dataset(
             {name: x.copy() for name, x in arrays.items()},
@@ -93,3 +108,11 @@ def _data_groups(spec: Spec) -> dict[str, xr.Dataset]:
         for title, arrays in (("observed_data", observed), ("constant_data", constant))
         if arrays
     }
+
+
+def _as_declared(spec: Spec, values: xr.DataArray) -> xr.DataArray:
+    """In the model's own type, which PyMC's functions insist on, unless a whole number would not survive it."""
+    dtype = np.dtype(spec.dtypes.get(str(values.name), values.dtype))
+    with np.errstate(invalid="ignore"):
+        cast = values.astype(dtype, copy=False)
+    return cast if dtype.kind == "f" or (cast == values).all() else values

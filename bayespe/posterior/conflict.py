@@ -9,6 +9,7 @@ from bayespe.errors import Unavailable
 from bayespe.inference.likelihood import likelihood_of, maximum
 from bayespe.inference.prior import draw_data, draw_prior, prior_of, require_proper_prior
 from bayespe.labels import layout_of
+from bayespe.model.data import with_data_sets
 from bayespe.model.evaluate import total
 from bayespe.numbers import Array
 from bayespe.posterior.source import Source
@@ -68,9 +69,7 @@ def conflict(source: Source, seed: int) -> Conflict:
         base[name] = np.rint(point) if spec.parameters[name].discrete else point
     drawn = draw_data(spec, prior, rng, count)
     observed = {factor.name: spec.evaluate(factor.value) for factor in spec.observed if factor.value is not None}
-    many = spec.with_data(
-        {name: np.concatenate([observed[name], x], axis=-1) for name, x in drawn.items()}, batched=True
-    )
+    many = with_data_sets(spec, {name: np.concatenate([observed[name], x], axis=-1) for name, x in drawn.items()})
     program = many.program([factor.logp for factor in many.observed])
 
     def log_likelihood(name: str, index: int, value: float) -> Array:

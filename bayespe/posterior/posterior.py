@@ -19,6 +19,7 @@ from bayespe.inference.exact import Exact
 from bayespe.labels import Estimate, Layout, dataset
 from bayespe.laws.interval import interval_ends
 from bayespe.laws.law import Law
+from bayespe.model.data import extended
 from bayespe.numbers import Numbers, Status
 from bayespe.posterior import summary
 from bayespe.posterior.arviz import to_tree
@@ -273,7 +274,7 @@ class Posterior:
 
     def update(self, data: Mapping[str, Any]) -> "Posterior":
         """The posterior given these data as well. It is solved afresh from all of them, and so loses nothing."""
-        return Posterior(solve(self._model("update()").spec.extended(data), self._fit.request))
+        return Posterior(solve(extended(self._model("update()").spec, data), self._fit.request))
 
     def conflict(self, *, seed: int = 0) -> Conflict:
         """Whether the data are surprising under the prior: a prior predictive p-value."""

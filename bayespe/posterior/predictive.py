@@ -9,16 +9,23 @@ import numpy as np
 
 from bayespe.conjugate.predictive import closed_predictive
 from bayespe.errors import InputError, Unavailable
-from bayespe.inference.prior import draw_data
+from bayespe.inference.prior import replicate
 from bayespe.labels import layout_of
 from bayespe.laws.density import Density
 from bayespe.laws.draws import Chains, Replicates
 from bayespe.laws.joint import Points
 from bayespe.laws.law import Known, Law
 from bayespe.laws.mapped import Mapped
+from bayespe.model.data import as_inputs, with_data
+from bayespe.model.evaluate import Misfit
+from bayespe.model.gaps import unpredictable
+from bayespe.model.graph import reads
 from bayespe.model.links import Linker
+from bayespe.model.records import Factor
+from bayespe.model.shapes import misfit
+from bayespe.model.simulate import draws_at_once, natural_shape, simulate
 from bayespe.model.spec import Spec
-from bayespe.numbers import Numbers, Status
+from bayespe.numbers import Array, Numbers, Status
 from bayespe.posterior.derived import LARGEST_SAMPLE
 from bayespe.posterior.quantity import Quantity, of_variable
 from bayespe.posterior.solve import Fit
@@ -30,74 +37,85 @@ def predictive_fit(fit: Fit, data: Mapping[str, Any] | None) -> Fit:
     spec = fit.source.exact.spec
     if not spec.observed:
         raise Unavailable("The model has no observed variable to predict.")
-    return Fit(source=PredictiveSource(fit.source, _for_new_rows(spec, data or {})))
+    return Fit(source=PredictiveSource(fit.source, *_for_new_rows(spec, {} if data is None else data)))
 
 
-def _for_new_rows(spec: Spec, data: Mapping[str, Any]) -> Spec:
-    """The model with the new covariates, and with stand-in observations of the shape that those imply."""
-    spec = spec.only(factor for factor in spec.factors if factor.variable is not None or factor.role != "data")
-    new, given, stand_ins = spec.with_data(data), {spec.input_name(name) for name in data}, {}
-    for factor in new.observed:
-        assert factor.value is not None
-        if given & factor.logp.data and not given & factor.value.data:
+def _for_new_rows(old: Spec, data: Mapping[str, Any]) -> tuple[Spec, list[str]]:
+    """The model with the new covariates and stand-ins for the observations, and the variables that go with the rows."""
+    arrays = {key: x[..., 0] for key, x in as_inputs(old, data).items()}
+    sources = {factor.name: str(factor.source) for factor in old.observed}
+    # An observed variable that is given is a stand-in, unless another variable is to be predicted from it.
+    held = {
+        name
+        for factor in old.observed
+        if factor.forward and factor.source not in arrays
+        for name in factor.forward.follows
+        if sources[name] in arrays and np.isfinite(arrays[sources[name]]).all()
+    }
+    arrays |= {key: np.ones(arrays[key].shape) for name, key in sources.items() if key in arrays and name not in held}
+    new, changed = with_data(old, arrays), set(arrays)
+    latent = _per_row(old, new, arrays)
+    for factor in (factor for factor in old.observed if factor.forward):
+        if factor.source not in arrays and (changed & factor.logp.data or factor.logp.free.intersection(latent)):
             try:
-                shape = _implied_shape(new, factor)
-            except ValueError as error:
+                shape = natural_shape(new, factor)
+            except (ValueError, Misfit) as error:
                 raise InputError(
                     f"The new data do not fit together in '{factor.name}' ({error}). Give every covariate."
                 ) from None
-            stand_ins[factor.name] = np.ones(shape)
-    new = new.with_data(stand_ins)
-    return replace(
-        new,
-        factors=tuple(
-            f for f in new.factors if f.role != "data" or not stand_ins or f.name in stand_ins or given & f.logp.data
-        ),
-    )
+            if factor.source is not None:
+                new = with_data(new, {factor.source: np.ones(shape)})
+                changed.add(factor.source)
+
+    def wanted(factor: Factor) -> bool:
+        affected = changed & factor.logp.data or factor.logp.free.intersection(latent)
+        return bool(factor.forward and factor.name not in held and (affected or changed <= set(arrays)))
+
+    new = replace(new, factors=tuple(factor for factor in new.factors if factor.role != "data" or wanted(factor)))
+    if problem := misfit(replace(new, factors=tuple(new.observed), deterministics={})):
+        raise InputError(problem)
+    return new, latent
 
 
-def _implied_shape(spec: Spec, factor: Any) -> tuple[int, ...]:
-    declared = spec.evaluate.shape(factor.value)
-
-    def shapes(distribution: Any) -> list[tuple[int, ...]]:
-        own = [spec.evaluate.shape(node) for node in distribution.args.values()]
-        return own + [shape for part in distribution.parts for shape in shapes(part)]
-
-    rows = [
-        shape[: factor.logp.ndim]
-        for shape in shapes(factor.distribution)
-        if len(shape) >= factor.logp.ndim + (factor.distribution.family == "Mixture" and len(shape) == 1)
-    ]
-    if not rows:
-        inputs = [
-            spec.sources[x]
-            for x in factor.variable.owner.inputs
-            if x in spec.sources and spec.sources[x].dtype == "float64"
-        ]
-        rows = [spec.evaluate.shape(node)[: factor.logp.ndim] for node in inputs]
-    batch = np.broadcast_shapes((1,) * factor.logp.ndim, *rows)
-    return (*batch, *declared[factor.logp.ndim :])
+def _per_row(old: Spec, new: Spec, arrays: Mapping[str, Array]) -> list[str]:
+    """The free variables whose prior or number follows the new data. The posterior says nothing of the new ones."""
+    fresh = [key for key, x in arrays.items() if not np.array_equal(x, old.data[key][..., 0])]
+    longer = with_data(old, {key: np.concatenate([arrays[key]] * 2) for key in fresh if arrays[key].ndim})
+    found: list[str] = []
+    for name in (name for name in new.parameters if name in old.parameters):
+        logp = new.prior(name).logp
+        if reads(logp, fresh) or logp.free.intersection(found):
+            found.append(name)
+        elif new.parameters[name].start.data.intersection(fresh):
+            start = old.parameters[name].start
+            found += [name] * any(spec.evaluate.shape(start) != old.shape(name) for spec in (new, longer))
+    return found
 
 
 class PredictiveSource(Source):
-    def __init__(self, parent: Source, spec: Spec) -> None:
+    def __init__(self, parent: Source, spec: Spec, latent: list[str]) -> None:
         super().__init__()
         assert parent.exact is not None
-        self.parent, self.spec = parent, spec
+        self.parent, self.spec, self.latent = parent, spec, latent
         linker, self.closed = Linker(spec, parent.exact.support.positive), {}
         self.quantities = {}
         for factor in spec.observed:
             assert factor.value is not None
             layout = layout_of(spec, factor.name, spec.evaluate.shape(factor.value))
             self.quantities[factor.name] = of_variable(factor.name, layout, factor.value.dtype != "float64")
-            if (law := closed_predictive(spec, linker, parent.exact.joints, factor)) is not None:
+            follows = factor.forward and any(other.name in factor.forward.follows for other in spec.observed)
+            direct = not (follows or factor.logp.free.intersection(latent)) and unpredictable(spec, factor) is None
+            if direct and (law := closed_predictive(spec, linker, parent.exact.joints, factor)) is not None:
                 self.closed[factor.name] = law
         self.method = "closed_form" if len(self.closed) == len(self.quantities) else "simulation"
         self._size = sum(quantity.layout.size for quantity in self.quantities.values())
 
     def _observations(self, points: Points, rng: np.random.Generator) -> Points:
         count = next(iter(points.values())).shape[1]
-        return {name: x.reshape(-1, count) for name, x in draw_data(self.spec, points, rng, count).items()}
+        points = dict(points)
+        for name in self.latent:
+            points[name] = simulate(self.spec, self.spec.prior(name), points, rng, count).reshape(-1, count)
+        return {name: x.reshape(-1, count) for name, x in replicate(self.spec, points, rng, count).items()}
 
     def draws(self, count: int, rng: np.random.Generator, names: frozenset[str] | None = None) -> Points:
         return self._observations(self.parent.draws(count, rng), rng)
@@ -106,7 +124,8 @@ class PredictiveSource(Source):
     def _sample(self) -> tuple[Points, tuple[int, int], Any]:
         parent, rng = self.parent, np.random.default_rng(0)
         assert parent.exact is not None
-        wanted = int(np.clip(2**22 // self._size, 2**12, 2**17))
+        most = 2**17 if all(map(draws_at_once, self.spec.observed)) else 2**14
+        wanted = int(np.clip(2**22 // self._size, 2**12, most))
         if isinstance(parent, SampledSource) and parent.exact.unsolved:
             repeats = max(1, wanted // int(np.prod(parent.run.shape)) // 4)
             points = {name: np.repeat(x, repeats, axis=1) for name, x in parent.points.items()}
