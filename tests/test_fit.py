@@ -1,6 +1,7 @@
 """Sampling, and what fit does when the draws are not to be believed."""
 
 import _thread
+import signal
 import threading
 
 import arviz as az
@@ -86,9 +87,14 @@ def test_intervals():
 def test_ctrl_c_returns_nothing():
     model = catalogue.builder("pumps")()
     bpe.fit(model, seed=1)
-    threading.Timer(0.5, _thread.interrupt_main).start()
-    with pytest.raises(KeyboardInterrupt):
-        bpe.fit(model, draws=2_000_000, seed=1)
+    # A background job starts with SIGINT ignored, and then Python installs no handler.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        threading.Timer(0.5, _thread.interrupt_main).start()
+        with pytest.raises(KeyboardInterrupt):
+            bpe.fit(model, draws=2_000_000, seed=1)
+    finally:
+        signal.signal(signal.SIGINT, inherited)
 
 
 def test_a_lost_mode_gives_way_to_the_exact_posterior():
