@@ -1,16 +1,23 @@
 """Puts flat arrays back into the model's shapes, dims and coords."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cached_property
 from itertools import product
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from bayespe.model.spec import Spec
+from bayespe.names import unused
 from bayespe.numbers import Array, Numbers, Status
+
+#: ArviZ needs these two dims as they are named, so a variable gives way to them.
+_SAMPLE_DIMS = ("chain", "draw")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,7 +39,7 @@ class Layout:
         if not self.shape:
             return [name]
         axes = [
-            [str(label) for label in self.coords.get(dim, range(size))]
+            [str(plain_label(label)) for label in self.coords.get(dim, range(size))]
             for dim, size in zip(self.dims, self.shape, strict=True)
         ]
         return [f"{name}[{', '.join(index)}]" for index in product(*axes)]
@@ -41,33 +48,81 @@ class Layout:
 def layout_of(spec: Spec, name: str, shape: tuple[int, ...] | None = None) -> Layout:
     """A dim is dropped where new data have changed its length, or where a variable repeats it."""
     shape = spec.shape(name) if shape is None else shape
-    dims = list(Layout.plain(name, shape).dims)
+    declared = spec.dims.get(name, ())[: len(shape)]
+    dims = [unused(dim, declared) for dim in Layout.plain(name, shape).dims]
     coords: dict[str, Any] = {}
-    for axis, dim in enumerate(spec.dims.get(name, ())[: len(shape)]):
+    for axis, dim in enumerate(declared):
         if dim is not None and dim not in dims and len(spec.coords.get(dim, range(shape[axis]))) == shape[axis]:
             dims[axis] = dim
             coords |= {dim: spec.coords[dim]} if dim in spec.coords else {}
     return Layout(shape, tuple(dims), coords)
 
 
+def our_dim(dim: str, layouts: Mapping[str, Layout]) -> str:
+    """A dim that bayespe adds gives way to the model's names: ``quantile`` becomes ``quantile_``."""
+    return dim if dim in _SAMPLE_DIMS else unused(dim, _names(layouts))
+
+
+def name_in_draws(name: str, layouts: Mapping[str, Layout]) -> str:
+    return unused(name, _names(layouts)) if name in _SAMPLE_DIMS else name
+
+
+def _names(layouts: Mapping[str, Layout]) -> set[str]:
+    return {*layouts, *(dim for layout in layouts.values() for dim in layout.dims)}
+
+
 def dataset(
     arrays: Mapping[str, Array], layouts: Mapping[str, Layout], leading: Mapping[str, Any] | None = None
 ) -> xr.Dataset:
     """Arrays have a row for each element, then the axes of the ``leading`` dims, which come first in the result."""
-    leading = leading or {}
-    lengths, variables, coords = [len(labels) for labels in leading.values()], {}, dict(leading)
+    leading = {our_dim(dim, layouts): labels for dim, labels in (leading or {}).items()}
+    lengths, taken = [len(labels) for labels in leading.values()], {*_names(layouts), *leading}
+    variables, coords = {}, dict(leading)
     for name, values in arrays.items():
         layout = layouts[name]
         shaped = np.moveaxis(values.reshape(layout.size, *lengths), 0, -1).reshape((*lengths, *layout.shape))
-        variables[name] = ((*leading, *layout.dims), shaped)
-        coords |= {dim: _index(labels) for dim, labels in layout.coords.items()}
-    return xr.Dataset(variables, coords)
+        # xarray has one namespace for dims and variables, and a quantity may have been named after a dim.
+        dims = {dim: unused(dim, taken) if dim in layouts else dim for dim in layout.dims}
+        variables[unused(name, taken) if name in leading else name] = ((*leading, *dims.values()), shaped)
+        coords |= {dims[dim]: labels for dim, labels in layout.coords.items()}
+    return xr.Dataset(variables, {dim: (dim, as_coordinate(labels)) for dim, labels in coords.items()})
 
 
-def _index(labels: Any) -> Any:
-    """xarray would read a tuple as (dims, values), and tuples within it as a second axis."""
-    return (
-        [str(label) if isinstance(label, tuple) else label for label in labels] if isinstance(labels, tuple) else labels
+def plain_label(label: Any) -> Any:
+    """NumPy's ordinary scalars as Python's, which print inside a tuple as they were written."""
+    if isinstance(label, tuple):
+        return tuple(map(plain_label, label))
+    is_ordinary = isinstance(label, np.generic) and (label.dtype.kind in "iubU" or label.dtype == float)
+    return label.item() if is_ordinary else label
+
+
+def as_coordinate(labels: Any) -> Any:
+    """Labels with their own types. NumPy would make text of mixed ones, and a second axis of tuples."""
+    if isinstance(labels, np.ndarray | pd.Index):
+        return labels
+    kinds = set(map(type, labels))
+    if all(issubclass(kind, str) and not issubclass(kind, Enum) for kind in kinds):
+        return np.array(labels)
+    return pd.Index(labels, dtype=object if type(None) in kinds else None, tupleize_cols=False)
+
+
+def for_arviz(groups: Mapping[str, xr.Dataset]) -> dict[str, xr.Dataset]:
+    """A DataTree, like netCDF, reads a slash or a lone dot in a dim's name as a path; they become underscores."""
+    taken = {str(name) for group in groups.values() for name in (*group.variables, *group.dims)}
+    renamed = {}
+    for name in sorted(name for name in taken if "/" in name or name == "."):
+        taken.add(new := unused(re.sub(r"/|^\.$", "_", name), taken))
+        renamed[name] = new
+    return {
+        title: with_numpy_coords(group).rename({old: new for old, new in renamed.items() if old in group.dims})
+        for title, group in groups.items()
+    }
+
+
+def with_numpy_coords(group: xr.Dataset) -> xr.Dataset:
+    """ArviZ cannot stack pandas' own types, such as periods and dates with a zone, unless they are plain objects."""
+    return group.assign_coords(
+        {dim: x.astype(object) for dim, x in group.indexes.items() if not isinstance(group[dim].dtype, np.dtype)}
     )
 
 

@@ -8,7 +8,7 @@ import xarray as xr
 
 from bayespe.errors import Unavailable
 from bayespe.inference.prior import draw_data, draw_prior
-from bayespe.labels import Layout, dataset, layout_of
+from bayespe.labels import Layout, dataset, for_arviz, layout_of
 from bayespe.laws.joint import Points
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
@@ -69,7 +69,7 @@ def to_tree(
                 drawn, {name: layout_of(spec, name, x.shape[:-1]) for name, x in drawn.items()}, shape
             )
     groups["posterior"].attrs = {"inference_library": "bayespe", "inference_library_version": version("bayespe")}
-    return xr.DataTree.from_dict(groups)
+    return xr.DataTree.from_dict(for_arviz(groups))
 
 
 def _sampled(arrays: dict[str, Array], layouts: dict[str, Layout], shape: tuple[int, int]) -> xr.Dataset:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from bayespe.errors import InputError
@@ -30,19 +31,20 @@ class Decision:
     value_of_information_error: "float | xr.DataArray"
 
     def __repr__(self) -> str:
+        actions = self.expected_loss[self.expected_loss.dims[0]].to_index()
         if isinstance(self.best, str):
             rows = [
                 f"  {name}: {value:.6g} ± {error:.1g}"
-                for name, value, error in zip(
-                    self.expected_loss.action.values, self.expected_loss.values, self.error.values, strict=True
-                )
+                for name, value, error in zip(actions, self.expected_loss.values, self.error.values, strict=True)
             ]
             verdict = f"Best: {self.best or 'none'}" + (" (too close to call)" if self.too_close else "")
             return "\n".join(
                 [verdict, "Expected loss:", *rows, f"Value of perfect information: {self.value_of_information:.6g}"]
             )
-        counts = ", ".join(f"{name}: {int((self.best == name).sum())}" for name in self.expected_loss.action.values)
-        table = self.expected_loss.to_series().unstack("action", sort=False).assign(best=self.best.to_series())
+        counts = ", ".join(f"{name}: {int((self.best == name).sum())}" for name in actions)
+        best = self.best.to_series()
+        table = pd.DataFrame(self.expected_loss.values.reshape(len(actions), -1).T, best.index, actions)
+        table.insert(len(actions), "best", best.to_numpy(), allow_duplicates=True)
         heading = f"Best of {self.best.size}: {counts}; {int(np.sum(self.too_close))} too close to call"
         return f"{heading}\nExpected loss:\n{table.to_string(max_rows=20, float_format='{:.4g}'.format)}"
 
@@ -91,7 +93,7 @@ def decide(source: Source, losses: Mapping[str, Quantity]) -> Decision:
 
 
 def _labelled(values: Array, layout: Layout, actions: list[str] | None = None) -> xr.DataArray:
-    return dataset({"x": values}, {"x": layout}, {"action": actions} if actions else None)["x"].rename(None)
+    return dataset({"": values}, {"": layout}, {"action": actions} if actions else None)[""].rename(None)
 
 
 def _plain(values: Array, layout: Layout) -> "xr.DataArray":

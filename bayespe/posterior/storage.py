@@ -16,7 +16,7 @@ from bayespe.files import replacing
 from bayespe.inference.diagnostics import Diagnostics
 from bayespe.inference.evidence import Evidence
 from bayespe.inference.sampling import Request
-from bayespe.labels import Layout
+from bayespe.labels import Layout, name_in_draws
 from bayespe.laws.controls import Controls
 from bayespe.laws.draws import Chains
 from bayespe.laws.joint import Points
@@ -26,6 +26,7 @@ from bayespe.numbers import STATUSES, Array, Numbers, Status
 from bayespe.posterior.quantity import Quantity, of_variable
 from bayespe.posterior.solve import Fit
 from bayespe.posterior.source import SampledSource, Source
+from bayespe.posterior.stored_labels import decoded, encoded, for_netcdf, from_netcdf
 from bayespe.validation.verdict import Validation
 
 FORMAT_VERSION = 1
@@ -39,7 +40,7 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
     if isinstance(source, StoredSource):
         return source.whole
     arrays: dict[str, Array] = {}
-    variables = []
+    variables, layouts = [], {name: quantity.layout for name, quantity in source.quantities.items()}
     exact_draws = (
         source.draws(4000, np.random.default_rng(0))
         if fit.points is not None and not isinstance(source, SampledSource)
@@ -61,7 +62,7 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
             arrays[f"{field}_{number}"] = np.stack([getattr(found[name], field) for found in answers.values()])
         if not isinstance(law := source.best_law(quantity), Chains):
             arrays[f"quantiles_{number}"] = law.spread(special.ndtr(SCORES))
-        if exact_draws is not None and name in tree["posterior"]:
+        if exact_draws is not None and name_in_draws(name, layouts) in tree["posterior"]:
             arrays[f"draws_{number}"] = quantity.compute(exact_draws).reshape(layout.size, 4, -1)
         if fit.diagnostics is not None and name in fit.diagnostics.r_hat:
             arrays[f"mixing_{number}"] = np.stack([getattr(fit.diagnostics, title)[name] for title in _PER_ELEMENT])
@@ -70,6 +71,7 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
         "description": source.description,
         "notes": fit.notes,
         "variables": variables,
+        "labels": {dim: encoded(labels) for layout in layouts.values() for dim, labels in layout.coords.items()},
         "answers": list(answers),
         "statuses": list(STATUSES),
         "request": fit.request and asdict(fit.request),
@@ -92,25 +94,16 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
         }
         arrays["validation"], arrays["ranks"] = table.to_numpy(), np.stack([u for u, _ in validation.ranks.values()])
     own = {name: ([f"{name}_axis_{axis}" for axis in range(x.ndim)], x) for name, x in arrays.items()}
-    coords = {
-        dim: list(labels)
-        for q in source.quantities.values()
-        for dim, labels in q.layout.coords.items()
-        if dim not in tree["posterior"].coords
-    }
     attrs = {
         "format_version": FORMAT_VERSION,
         "bayespe_version": version("bayespe"),
         "record": json.dumps(record, default=lambda x: x.item()),
     }
-    return tree.assign(bayespe=xr.DataTree(xr.Dataset(own, coords, attrs)))
+    return tree.assign(bayespe=xr.DataTree(xr.Dataset(own, attrs=attrs)))
 
 
 def write(tree: xr.DataTree, path: str | os.PathLike[str]) -> None:
-    def storable(group: xr.Dataset) -> xr.Dataset:
-        return group.assign_coords({name: x.astype(str) for name, x in group.coords.items() if x.dtype == object})
-
-    tree = tree.map_over_datasets(storable)
+    tree = tree.map_over_datasets(for_netcdf)
     checked = {
         node.path: {name: {"fletcher32": True} for name, x in node.data_vars.items() if x.size and x.ndim}
         for node in tree.subtree
@@ -131,7 +124,7 @@ def read(path: str | os.PathLike[str]) -> Fit:
             raise InputError(
                 f"{path} has format version {found}, and this bayespe reads up to {FORMAT_VERSION}. Upgrade bayespe."
             )
-        return from_tree(tree)
+        return from_tree(tree.map_over_datasets(from_netcdf))
     except InputError:
         raise
     except (OSError, KeyError, ValueError, TypeError, RuntimeError, IndexError) as error:
@@ -164,6 +157,18 @@ def from_tree(tree: xr.DataTree) -> Fit:
     )
 
 
+def _layouts(record: Mapping[str, Any], coords: Mapping[Any, Any]) -> dict[str, Layout]:
+    """A record with no labels leaves them to the file's coords, which also number the dims that have none."""
+    labels = {dim: decoded(items) for dim, items in record.get("labels", {}).items()}
+    layouts = {}
+    for variable in record["variables"]:
+        name, dims = variable["name"], tuple(variable["dims"])
+        if "labels" not in record:
+            labels = {dim: tuple(x) for dim, x in coords.items() if not dim.startswith(f"{name}_dim_")}
+        layouts[name] = Layout(tuple(variable["shape"]), dims, {dim: labels[dim] for dim in dims if dim in labels})
+    return layouts
+
+
 class StoredSource(Source):
     """Saved answers as they were; new ones from saved quantiles or draws."""
 
@@ -175,13 +180,12 @@ class StoredSource(Source):
             self.record["method"],
             np.array([Status(name).code for name in self.record["statuses"]], np.int8),
         )
-        coords = {dim: x.values for dim, x in (*posterior.coords.items(), *own.coords.items())}
+        layouts = _layouts(self.record, {**posterior.indexes, **own.indexes})
         self.quantities, self._tables, self._draws = {}, {}, {}
         self._answers: dict[tuple[Any, str | None], Numbers] = {}
-        for number, variable in enumerate(self.record["variables"]):
-            name, dims = variable["name"], tuple(variable["dims"])
-            labelled = {dim: coords[dim] for dim in dims if dim in coords and not dim.startswith(f"{name}_dim_")}
-            layout = Layout(tuple(variable["shape"]), dims, labelled)
+        for number, (variable, (name, layout)) in enumerate(
+            zip(self.record["variables"], layouts.items(), strict=True)
+        ):
             self.quantities[name] = of_variable(name, layout, variable["discrete"])
             value, error, code = (own[f"{field}_{number}"].values for field in Numbers.__slots__)
             self._answers |= {
@@ -189,8 +193,8 @@ class StoredSource(Source):
             }
             if f"quantiles_{number}" in own:
                 self._tables[name] = own[f"quantiles_{number}"].values
-            if variable["draws_hold"] and name in posterior:
-                chains = posterior[name].values
+            if variable["draws_hold"] and name_in_draws(name, layouts) in posterior:
+                chains = posterior[name_in_draws(name, layouts)].values
                 self._draws[name] = (
                     own[f"draws_{number}"].values
                     if f"draws_{number}" in own
