@@ -82,7 +82,10 @@ class Sampler:
             self._call(**density, start=start, dim=space.dim, draws=draws, chains=chains, seed=int(rng.integers(2**31)))
             for start in ([starts] if together else starts)
         ]
-        u = np.asarray(runs[0] if together else runs, float)
+        try:
+            u = np.asarray(runs[0] if together else runs, float)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"The sampler must return an array of numbers: {error}") from None
         u = u[..., None] if u.ndim == 2 and space.dim == 1 else u
         if u.ndim != 3 or u.shape[2] != space.dim:
             raise InputError(

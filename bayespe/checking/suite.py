@@ -11,6 +11,7 @@ from bayespe import catalogue
 from bayespe.checking.adapter import Sampler, Target
 from bayespe.checking.samplers import as_sampler
 from bayespe.errors import InputError
+from bayespe.foreign import guarded
 from bayespe.inference.exact import Exact
 from bayespe.inference.sampling import whole_seed
 from bayespe.model.read import read
@@ -102,7 +103,8 @@ def check_sampler(
     ``models`` picks from the suite, or names any model of the catalogue that has an exact posterior.
     """
     check_alpha(alpha)
-    own, names, seed = as_sampler(sampler), list(models or SUITE), whole_seed(seed)
+    own = Sampler(guarded(as_sampler(sampler).function, InputError, "it"))
+    names, seed = list(models or SUITE), whole_seed(seed)
     outcomes = {}
     with progress_bar("Checking", len(names), progress) as update:
         for name in names:
@@ -119,12 +121,8 @@ def _check(sampler: Sampler, target: Target, alpha: float, draws: int, rng: np.r
     for stage in range(_STAGES):
         try:
             chains = _run(sampler, target, draws, _GROWTH**stage, rng)
-        except Exception as error:
-            return Outcome(
-                "failed",
-                str(error) if isinstance(error, InputError) else f"it crashed with {type(error).__name__}: {error}",
-                0,
-            )
+        except InputError as error:
+            return Outcome("failed", str(error), 0)
         found, count = judge(chains, target.exact, level), next(iter(chains.values()))[0].size
         if found.verdict == "failed" or (found.verdict == "passed" and found.p_value > _SUSPICIOUS):
             break

@@ -11,7 +11,7 @@ from bayespe.errors import InputError
 from bayespe.files import replacing
 from bayespe.numbers import Array
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 class Checkpoint:
@@ -25,7 +25,10 @@ class Checkpoint:
         if not manifest.exists():
             if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.glob("task-*.npz"))):
                 raise InputError(f"{self.folder} is not a checkpoint folder: it has no checkpoint.json.")
-            self.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"Cannot make the folder {self.folder}: {error.strerror}.") from None
             with replacing(manifest) as draft:
                 draft.write_text(json.dumps(identity | {"seed": fresh_seed}))
         try:
@@ -33,6 +36,11 @@ class Checkpoint:
             self.seed = int(stored["seed"])
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{manifest} is damaged. Delete the folder to start again.") from None
+        if stored.get("format") != _FORMAT:
+            raise InputError(
+                f"The checkpoint in {self.folder} is from another version of bayespe, so its model cannot be "
+                "confirmed. It is untouched: finish it with that version, or use another folder."
+            )
         for key, value in (identity | ({} if seed is None else {"seed": seed})).items():
             if stored.get(key) != value:
                 raise InputError(

@@ -1,5 +1,6 @@
 """One model, fitted to many data sets."""
 
+import hashlib
 import inspect
 import os
 from collections.abc import Mapping, Sequence
@@ -16,13 +17,14 @@ from bayespe.errors import BayespeError, InputError, ModelError
 from bayespe.inference.exact import Exact
 from bayespe.inference.quadrature import MANY
 from bayespe.inference.sampling import Request, whole_seed
-from bayespe.labels import Layout, dataset
+from bayespe.labels import Layout, dataset, our_dim
 from bayespe.many.checkpoint import Checkpoint
 from bayespe.many.collection import Collection, from_frame, from_mapping
+from bayespe.many.fingerprint import fingerprint
+from bayespe.many.placeholders import in_model, no_data_for
 from bayespe.many.tasks import Portable, run_tasks
-from bayespe.many.worker import ROUTES, Plan, fit_batch, spec_for
-from bayespe.model.edit import fingerprint
-from bayespe.model.spec import Spec
+from bayespe.many.worker import ROUTES, Plan, built, fit_batch, spec_for
+from bayespe.names import match
 from bayespe.numbers import Array, Numbers
 from bayespe.posterior.derived import derived_law
 from bayespe.posterior.quantity import of_model
@@ -71,7 +73,8 @@ class Fits:
     @cached_property
     def method(self) -> xr.DataArray:
         """The route of each data set: "closed_form", "quadrature", "nuts", "mcmc" or "failed"."""
-        return xr.DataArray(np.array(ROUTES)[self._results["route"]], {"dataset": self._labels})
+        dim = our_dim("dataset", self._layouts)
+        return xr.DataArray(np.array(ROUTES)[self._results["route"]], {dim: self._labels.rename(dim)})
 
     def summary(self) -> pd.DataFrame:
         """A row for each data set and element, with the route and the reason for any failure."""
@@ -80,7 +83,13 @@ class Fits:
             np.repeat(np.arange(len(self._labels)), len(elements)),
             np.tile(np.arange(len(elements)), len(self._labels)),
         )
-        index = pd.MultiIndex([self._labels, elements], codes, names=["dataset", "parameter"], verify_integrity=False)
+        places, distinct = pd.factorize(pd.Index(elements))
+        index = pd.MultiIndex(
+            [self._labels, distinct],
+            (codes[0], places[codes[1]]),
+            names=["dataset", "parameter"],
+            verify_integrity=False,
+        )
         columns = {
             title: {"all": Numbers(*(self._results[field][row].T.ravel() for field in Numbers.__slots__))}
             for row, title in enumerate(self._titles)
@@ -118,7 +127,7 @@ def fit_many(
     datasets: Mapping[Any, Mapping[str, Any]] | pd.DataFrame,
     *,
     by: str | None = None,
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, str | None] | None = None,
     executor: Any = None,
     progress: bool = True,
     seed: int | None = None,
@@ -137,7 +146,8 @@ def fit_many(
     datasets : dict or DataFrame
         Labels mapped to ``data`` dicts, or a table with ``by`` naming the column to group by.
     columns : dict, optional
-        For a table, the column of each name in the model, where the two differ.
+        For a table, the column of each name in the model, where the two differ. Every observed variable needs data,
+        unless it is mapped to None: then all data sets share the values in the model.
     executor : concurrent.futures.Executor or distributed.Client, optional
         The results do not depend on it.
     quantiles : list, optional
@@ -149,16 +159,16 @@ def fit_many(
     """
     if not all(0 < q < 1 for q in quantiles):
         raise InputError(f"Quantiles must lie strictly between 0 and 1, not {list(quantiles)}.")
-    job = Portable(model)
-    collection = _collect(job, datasets, by, columns or {})
-    first, layouts, step, seeded = _survey(job, collection)
+    shared = [name for name, column in (columns or {}).items() if column is None]
+    job = Portable(model, extras=shared)
+    collection = _without_placeholders(job, _collect(job, datasets, by, columns or {}))
+    layouts, step, seeded = _survey(job, collection)
     plan = Plan(layouts, tuple(quantiles), Request(draws=draws, chains=chains, seed=whole_seed(seed)), sample)
     store = None
     if checkpoint is not None:
-        replaced = [] if callable(job.model) else [first.input_name(name) for name in collection.batches[0].data]
         identity = {
             "data": collection.fingerprint(),
-            "model": fingerprint(first, replaced),
+            "model": _models_fingerprint(job, collection),
             "options": [draws, chains, sample, step, *quantiles],
         }
         store = Checkpoint(checkpoint, identity, seed, plan.request.seed)  # type: ignore[arg-type]
@@ -193,7 +203,7 @@ def fit_many(
     return Fits(plan, collection.labels, results, reasons)
 
 
-def _collect(job: Portable, datasets: Any, by: str | None, columns: Mapping[str, str]) -> Collection:
+def _collect(job: Portable, datasets: Any, by: str | None, columns: Mapping[str, str | None]) -> Collection:
     if isinstance(datasets, pd.DataFrame):
         if by is None:
             raise InputError("For a DataFrame, by= must name the column that tells the data sets apart.")
@@ -202,15 +212,14 @@ def _collect(job: Portable, datasets: Any, by: str | None, columns: Mapping[str,
         else:
             observed = [factor.name for factor in job.spec.observed]
             names = list(dict.fromkeys([*job.spec.inputs, *observed]))
-        headers = {str(column).strip().casefold(): column for column in datasets.columns if column != by}
-        columns = {
-            name: name if name in datasets else headers[name.casefold()] for name in names if name.casefold() in headers
-        } | dict(columns)
-        if not columns:
+        headers = [column for column in datasets.columns if column != by]
+        found = match(names, headers, "The table") | dict(columns)
+        if not (supplied := {name: column for name, column in found.items() if column is not None}):
             raise InputError(f"No column is named after the model's data ({', '.join(names)}). Map them with columns=.")
-        collection = from_frame(datasets, by, columns, numeric=not callable(job.model))
+        collection = from_frame(datasets, by, supplied, numeric=not callable(job.model))
     elif isinstance(datasets, Mapping | list | tuple):
-        collection = from_mapping(datasets if isinstance(datasets, Mapping) else dict(enumerate(datasets)))
+        labelled = datasets if isinstance(datasets, Mapping) else dict(enumerate(datasets))
+        collection = from_mapping(labelled, numeric=not callable(job.model))
     else:
         raise InputError(f"datasets must be a dict of data dicts or a DataFrame, not a {type(datasets).__name__}.")
     if not len(collection.labels):
@@ -218,14 +227,43 @@ def _collect(job: Portable, datasets: Any, by: str | None, columns: Mapping[str,
     return collection
 
 
-def _survey(job: Portable, collection: Collection) -> tuple[Spec, dict[str, Layout], int, bool]:
-    """From the first data set that works: its model, the quantities, the size of a task, and whether to sample."""
+def _without_placeholders(job: Portable, collection: Collection) -> Collection:
+    """A data set that leaves an observed variable as it was declared fails."""
+    if callable(job.model):
+        return collection
+    batches, failed, reason = [], dict(collection.unreadable), ""
+    for batch in collection.batches:
+        if lacking := in_model(job.model, [*batch.data, *job.extras]):
+            failed |= dict.fromkeys(batch.positions.tolist(), reason := no_data_for(lacking[0]))
+        else:
+            batches.append(batch)
+    if reason and not batches:
+        raise InputError(reason)
+    return Collection(collection.labels, batches, failed)
+
+
+def _models_fingerprint(job: Portable, collection: Collection) -> str:
+    """A function may change for one data set alone, so each of its models counts."""
+    if not callable(job.model):
+        everywhere = set.intersection(*(set(batch.data) for batch in collection.batches))
+        return fingerprint(job.model, everywhere)
+    digest = hashlib.sha256()
+    for one in collection.chunks(1):
+        try:
+            digest.update(fingerprint(built(job, one)).encode())
+        except BayespeError:
+            digest.update(b"no model")
+    return digest.hexdigest()
+
+
+def _survey(job: Portable, collection: Collection) -> tuple[dict[str, Layout], int, bool]:
+    """From the first data set that works: the quantities, the size of a task, and whether to sample."""
     problem: Exception = ModelError(next(iter(collection.unreadable.values()), ""))
     for one in collection.chunks(1):
         try:
             exact = Exact(spec := spec_for(job, one), MANY)
             break
-        except (BayespeError, ValueError) as error:
+        except BayespeError as error:
             problem = error
     else:
         if (
@@ -251,7 +289,7 @@ def _survey(job: Portable, collection: Collection) -> tuple[Spec, dict[str, Layo
         or exact.unsolved
         or any(derived_law(exact, q, may_sample=False) is None for q in quantities.values())
     ):
-        return spec, layouts, 1, True
+        return layouts, 1, True
     size = sum(layout.size for layout in layouts.values())
     by_formula = (
         exact.method == "closed_form"
@@ -259,7 +297,6 @@ def _survey(job: Portable, collection: Collection) -> tuple[Spec, dict[str, Layo
         and all(hasattr(law, "parameters") for law in exact.laws.values())
     )
     return (
-        spec,
         layouts,
         max(1, (200_000 if by_formula else 4096 if all(joint.independent for joint in exact.joints) else 128) // size),
         False,

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from bayespe.errors import BayespeError, ModelError
+from bayespe.foreign import guarded
 from bayespe.inference.exact import Exact
 from bayespe.inference.quadrature import MANY
 from bayespe.inference.sampling import Request
 from bayespe.labels import Layout
 from bayespe.many.collection import Batch
+from bayespe.many.placeholders import in_defaults, no_data_for
 from bayespe.many.tasks import Portable
 from bayespe.model.evaluate import total
-from bayespe.model.read import read
+from bayespe.model.read import read, resolve
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.posterior.solve import solve_by_sampling
@@ -45,12 +47,24 @@ class Plan:
         }  # fmt: skip
 
 
+def built(job: Portable, one: Batch) -> Any:
+    """The model that a function builds for one data set."""
+    data = {name: x[..., 0].copy() for name, x in one.data.items()}
+    model = guarded(job.model, ModelError, "The function that builds the model")(**data)
+    if model is None:
+        raise ModelError("The function that builds the model must return it.")
+    for name in in_defaults(job.model, resolve(model), [*data, *job.extras])[:1]:
+        raise ModelError(no_data_for(name))
+    return model
+
+
 def spec_for(job: Portable, batch: Batch) -> Spec:
     """A model that is a function is called with each data set; any other has its data replaced."""
+    if callable(job.model):
+        return read(built(job, batch))
     if len(batch) > 1:
         return job.spec.with_data(batch.data, batched=True)
-    data = {name: x[..., 0] for name, x in batch.data.items()}
-    return read(job.model(**data)) if callable(job.model) else job.spec.with_data(data)
+    return job.spec.with_data({name: x[..., 0] for name, x in batch.data.items()})
 
 
 def fit_batch(job: Portable, plan: Plan, batch: Batch, labels: Sequence[Any] | None) -> dict[str, Array]:
@@ -62,8 +76,8 @@ def fit_batch(job: Portable, plan: Plan, batch: Batch, labels: Sequence[Any] | N
         part = batch if len(members) == len(batch) else batch[members]
         try:
             source = _source(job, plan, part, None if labels is None else labels[members[0]])
-            found = _estimates(source, plan)
-        except (BayespeError, ValueError) as error:
+            found = _estimates(source, plan, callable(job.model))
+        except BayespeError as error:
             if len(members) == 1:
                 reasons[int(members[0])] = str(error)
             else:
@@ -94,7 +108,7 @@ def _source(job: Portable, plan: Plan, batch: Batch, label: Any) -> Source:
     return solve_by_sampling(exact, replace(plan.request, seed=seed)).source
 
 
-def _estimates(source: Source, plan: Plan) -> list[Numbers]:
+def _estimates(source: Source, plan: Plan, own_labels: bool) -> list[Numbers]:
     for name, layout in plan.layouts.items():
         if name not in source.quantities or source.quantities[name].layout.shape != layout.shape:
             raise ModelError(f"'{name}' has another shape for this data set than for the first.")
@@ -104,7 +118,21 @@ def _estimates(source: Source, plan: Plan) -> list[Numbers]:
         {name: source.location(quantity, methodcaller("quantile", q)) for name, quantity in chosen.items()}
         for q in plan.quantiles
     ]
+    if own_labels:
+        orders = {name: _order(name, chosen[name].layout, layout) for name, layout in plan.layouts.items()}
+        columns = [{name: numbers[orders[name]] for name, numbers in found.items()} for found in columns]
     return [Numbers.join(list(found.values())) for found in columns]
+
+
+def _order(name: str, own: Layout, shared: Layout) -> Any:
+    """Where this data set's model has each element of the first's."""
+    labels, wanted = own.labels(name), shared.labels(name)
+    if labels == wanted:
+        return slice(None)
+    places = {label: place for place, label in enumerate(labels)}
+    if len(places) < len(labels) or places.keys() != set(wanted):
+        raise ModelError(f"'{name}' has other labels for this data set than for the first.")
+    return [places[label] for label in wanted]
 
 
 @np.errstate(all="ignore")
@@ -118,7 +146,7 @@ def _split(job: Portable, batch: Batch) -> list[Array]:
         if not suspect.any():
             spec = spec_for(job, batch)
             suspect |= ~np.isfinite(total([spec.evaluate(factor.logp) for factor in spec.observed])[0])
-    except (BayespeError, ValueError, IndexError):
+    except BayespeError:
         pass
     if suspect.any() and (not suspect.all() or len(batch) <= 64):
         return [everyone[~suspect], *everyone[suspect, None]]
