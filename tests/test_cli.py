@@ -1,7 +1,6 @@
 """The command line, and the files that it reads and writes."""
 
 import csv
-import json
 import re
 import subprocess
 import sys
@@ -14,23 +13,7 @@ from distributed import LocalCluster
 from scipy import stats
 
 import bayespe as bpe
-from bayespe.cli import main, tables
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def run(command, status=0, **files):
-        for name, content in files.items():
-            (tmp_path / name.replace("_", ".")).write_bytes(content if isinstance(content, bytes) else content.encode())
-        capsys.readouterr()
-        assert main(command.split()) == status, capsys.readouterr().err
-        out, err = capsys.readouterr()
-        assert status != 2 or (not out and len(err.splitlines()) == 1)
-        return err if status == 2 else json.loads(out) if "--json" in command else out
-
-    return run
+from bayespe.cli import table_files
 
 
 def test_help_and_the_list_need_no_pymc():
@@ -141,7 +124,7 @@ def test_errors_in_a_model_file(run):
 
 
 def test_limits(run, monkeypatch):
-    monkeypatch.setattr(tables, "LARGEST_FILE", 3)
+    monkeypatch.setattr(table_files, "LARGEST_FILE", 3)
     assert "limit" in run("exact normal_mean d.csv", 2, d_csv="y\n1\n2\n")
     assert "limit" in run("fit hundred_means --draws 100000000", 2)
 

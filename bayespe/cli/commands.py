@@ -14,6 +14,7 @@ from bayespe.cli import STATUS
 from bayespe.cli.output import as_json, save_figure, write_csv
 from bayespe.errors import InputError
 from bayespe.files import replacing
+from bayespe.names import unused
 
 type Result = tuple[Callable[[], str], Callable[[], Any], int]
 
@@ -24,6 +25,10 @@ _LOSSES = {
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.command == "validate":
+        from bayespe.cli.draw_files import expanded
+
+        options.draws = expanded(options.draws)
     _check_outputs(options)
     command = {
         "models": _models,
@@ -133,7 +138,8 @@ def _by_group(inputs: Any, options: argparse.Namespace) -> Result:
     if options.save or options.report or options.precision:
         raise InputError("--save, --report and --precision are for one posterior. With --by, use --csv or --json.")
     fits = fit_groups(inputs, options)
-    table = fits.summary().rename_axis([options.by, "parameter"])
+    table = fits.summary()
+    table = table.rename_axis([unused(options.by, ["parameter", *table.columns]), "parameter"])
     if options.csv:
         write_csv(table, options.csv)
 

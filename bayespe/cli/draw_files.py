@@ -1,6 +1,8 @@
 """Reads draws from ArviZ netCDF, CmdStan CSV and plain CSV."""
 
+import glob
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,14 +10,28 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bayespe.cli.tables import Table, checked_path, key, read_table, text_of
+from bayespe.cli.table_files import checked_path, read_table
+from bayespe.cli.tables import Table, is_number
 from bayespe.errors import InputError
 from bayespe.labels import Layout, layout_of
 from bayespe.model.spec import Spec
+from bayespe.names import key, match
 from bayespe.numbers import Array
 
+#: For each index of a variable, its column.
+type Elements = dict[tuple[str, ...], str]
+
 _BOOKKEEPING = {"", "chain", "draw", "iteration", "iter", "sample", "index", "unnamed: 0"}
-_ELEMENT = re.compile(r"(.+?)(?:\[(.*)\]|((?:\.\d+)+))?")
+#: Columns that only Stan and its interfaces write.
+_STANS = {"lp__", "chain__", ".chain"}
+_DOTTED = re.compile(r"(?:\.\d+)+$")
+
+
+def expanded(patterns: Sequence[str]) -> list[str]:
+    """Windows' shells leave ``chain-*.csv`` to the program."""
+    return [
+        path for given in patterns for path in ([] if Path(given).exists() else sorted(glob.glob(given))) or [given]
+    ]
 
 
 def read_draws(paths: Sequence[str], spec: Spec, decimal: str | None, ignore_extra: bool) -> Any:
@@ -38,56 +54,70 @@ def read_draws(paths: Sequence[str], spec: Spec, decimal: str | None, ignore_ext
     }
 
 
-def _split(header: str) -> tuple[str, tuple[str, ...]]:
-    """``theta[0, 1]`` and ``theta.1.2`` as a name and an index."""
-    match = _ELEMENT.fullmatch(header.strip())
-    name, bracketed, dotted = match.groups() if match else ("", None, None)
-    return name, tuple(
-        part.strip() for part in (bracketed.split(",") if bracketed else dotted.split(".")[1:] if dotted else ())
-    )
+def _split(header: str, known: Sequence[str]) -> tuple[str, tuple[str, ...]]:
+    """``theta[0, 1]`` and ``theta.1.2`` as a name and an index, unless they are a variable's whole name."""
+    if (header := header.strip()) in known:
+        return header, ()
+    if header.endswith("]") and "[" in header:
+        start = max((len(name) for name in known if header.startswith(name + "[")), default=header.index("["))
+        return header[:start].strip(), tuple(part.strip() for part in header[start + 1 : -1].split(","))
+    dotted = _DOTTED.search(header)
+    return (header[: dotted.start()], tuple(dotted[0].split(".")[1:])) if dotted else (header, ())
+
+
+def _kept_draws(text: str) -> str:
+    """Blanks CmdStan's comments, its warm-up draws, and a last line that it was stopped from finishing."""
+    lines = text.split("\n")
+    adapted = next((i for i, line in enumerate(lines) if line.startswith("# Adaptation terminated")), 0)
+    header = next((i for i, line in enumerate(lines) if line.startswith("lp__")), adapted)
+    if lines[header].startswith("lp__") and lines[-1].count(",") < lines[header].count(","):
+        lines[-1] = ""
+    return "\n".join("" if line.startswith("#") or header < i < adapted else line for i, line in enumerate(lines))
 
 
 def _chains(path: str, spec: Spec, decimal: str | None, ignore_extra: bool) -> list[dict[str, Array]]:
-    names = {key(name): name for name in spec.parameters} | {name: name for name in spec.parameters}
-    text = None
-    if Path(path).suffix.lower() not in (".xlsx", ".parquet"):
-        # CmdStan writes comments, and any warm-up draws before the one that ends the adaptation. Line numbers are kept.
-        lines = text_of(path).splitlines()
-        adapted = next((i for i, line in enumerate(lines) if line.startswith("# Adaptation terminated")), 0)
-        header = next((i for i, line in enumerate(lines) if line.startswith("lp__")), adapted)
-        text = "\n".join("" if line.startswith("#") or header < i < adapted else line for i, line in enumerate(lines))
-    table = read_table(path, lambda header: _split(header)[0] in names or header == "chain", decimal=decimal, text=text)
-    columns: dict[str, dict[tuple[str, ...], str]] = {}
+    known, wanted = [*spec.parameters, *spec.deterministics], {*map(key, spec.parameters), "chain"}
+    table = read_table(path, lambda cell: key(_split(cell, known)[0]) in wanted, decimal=decimal, prepare=_kept_draws)
+    found: dict[str, Elements] = defaultdict(dict)
     for title in table.headers:
-        name, index = _split(title)
-        if name in names or key(name) in names:
-            columns.setdefault(names.get(name) or names[key(name)], {})[index] = title.strip()
-        elif ignore_extra or key(title).lstrip(".") in _BOOKKEEPING or name.endswith("__"):
-            continue
-        elif name not in spec.deterministics and table.text(title).str.fullmatch(r"[-+\d.,eE]*\d").any():
+        name, index = _split(title, known)
+        found[name][index] = title
+    by_stan = bool(_STANS & found.keys())
+    titles = {name: name for name in known if name in found} if by_stan else match(known, found, path)
+    own = {name: found.pop(title) for name, title in titles.items()}
+    for name, elements in found.items():
+        passed_over = ignore_extra or key(name).lstrip(".") in _BOOKKEEPING or name.endswith("__")
+        if not passed_over and any(map(is_number, table.text(next(iter(elements.values()))))):
             raise InputError(
                 f"{path} has a variable '{name}', which the model lacks. It has: {', '.join(spec.parameters)}. To "
                 "pass over it, add --ignore-extra."
             )
     for name in spec.parameters:
-        if name not in columns and not name.endswith("_unobserved"):
-            raise InputError(f"{path} lacks the variable '{name}'. Its columns are: {', '.join(table.headers[:20])}.")
-    arrays = {name: _variable(table, name, layout_of(spec, name), found) for name, found in columns.items()}
+        if name not in own and not name.endswith("_unobserved"):
+            raise InputError(f"{path} lacks the variable '{name}'. Its columns are: {table.listing}.")
+    arrays = {
+        name: _variable(table, name, layout_of(spec, name), own[name], by_stan)
+        for name in spec.parameters
+        if name in own
+    }
+    others = {key(name): elements[()] for name, elements in found.items() if () in elements}
     chain, step = (
-        next((title for title in titles if table.has(title)), None)
-        for titles in (("chain", ".chain", "chain__"), ("draw", ".iteration", "iteration"))
+        next((others[name] for name in names if name in others), None)
+        for names in (("chain", ".chain", "chain__"), ("draw", ".iteration", "iteration"))
     )
-    labels = table.text(chain).to_numpy(str) if chain else np.zeros(len(table.cells))
-    order = np.argsort(table.numbers(step), kind="stable") if step and chain else np.arange(len(labels))
+    labels = table.text(chain).to_numpy(str) if chain else np.zeros(len(table.rows))
+    order = np.argsort(table.numbers(step)[0], kind="stable") if step and chain else np.arange(len(labels))
     return [{name: x[order[labels[order] == label]] for name, x in arrays.items()} for label in np.unique(labels)]
 
 
-def _variable(table: Table, name: str, layout: Layout, found: dict[tuple[str, ...], str]) -> Array:
-    """Elements may be named by their labels, or counted from 0 or from 1."""
-    counted = [[tuple(str(i + base) for i in index) for index in np.ndindex(layout.shape)] for base in (0, 1)]
-    for indices in ([_split(label)[1] for label in layout.labels(name)], *counted):
-        if set(indices) == set(found):
-            values = np.stack([table.numbers(found[index]) for index in indices], axis=1)
+def _variable(table: Table, name: str, layout: Layout, found: Elements, by_stan: bool) -> Array:
+    """Elements are counted from 1 or from 0. In brackets they may be labels, which Stan does not have."""
+    namings = [[tuple(str(i + base) for i in index) for index in np.ndindex(layout.shape)] for base in (1, 0)]
+    if all(title.strip().endswith("]") for title in found.values()):
+        namings.insert(int(by_stan), [_split(label, [name])[1] for label in layout.labels(name)])
+    for indices in namings:
+        if sorted(indices) == sorted(found):
+            values = table.numbers(*(found[index] for index in indices)).T
             for row, column in np.argwhere(np.isnan(values))[:1]:
                 raise InputError(f"{table.where(found[indices[column]], row)}: the draw of '{name}' is missing or NaN.")
             return values.reshape(len(values), *layout.shape)

@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 
 from bayespe.cli.inputs import Inputs
-from bayespe.errors import BayespeError, InputError
+from bayespe.errors import BayespeError, InputError, ModelError
+from bayespe.foreign import guarded
+from bayespe.many.fingerprint import fingerprint
 from bayespe.many.fits import Fits, fit_many
-from bayespe.model.edit import fingerprint
+from bayespe.many.placeholders import in_defaults, in_model
 from bayespe.model.read import read
 
 
@@ -42,13 +44,17 @@ class _Builder:
     """Builds each group's model, with the checks that a whole file gets."""
 
     def __init__(self, inputs: Inputs) -> None:
-        self.inputs = Inputs(inputs.build, inputs.constants)
+        self.inputs = Inputs(_guarded(inputs), inputs.constants)
 
     def __call__(self, **values: Any) -> Any:
         return self.inputs.complete(values)[0]
 
 
-def _one_model(inputs: Inputs, frame: pd.DataFrame) -> tuple[Any, dict[str, str]] | None:
+def _guarded(inputs: Inputs) -> Any:
+    return guarded(inputs.build, ModelError, "model(...)")
+
+
+def _one_model(inputs: Inputs, frame: pd.DataFrame) -> tuple[Any, dict[str, Any]] | None:
     """One model for all groups, and the column for each of its data; None if it uses a column in any other way.
 
     The model is built for several sets of rows. Each column must be some data of the model, unchanged, and nothing
@@ -68,8 +74,8 @@ def _one_model(inputs: Inputs, frame: pd.DataFrame) -> tuple[Any, dict[str, str]
     for rows in samples:
         values = {name: rows[name].to_numpy() for name in rows}
         try:
-            spec = read(model := inputs.build(**inputs.constants, **values))
-        except (BayespeError, ValueError, TypeError, IndexError):
+            spec = read(model := _guarded(inputs)(**inputs.constants, **values))
+        except BayespeError:
             return None
         columns = {
             key: name
@@ -79,11 +85,17 @@ def _one_model(inputs: Inputs, frame: pd.DataFrame) -> tuple[Any, dict[str, str]
             and np.array_equal(x[:, 0], np.trunc(values[name]) if x.dtype.kind == "i" else values[name])
             and (key == name or key not in values)
         }
-        found.append((model, columns, spec))
-    model, columns, _ = found[0]
-    if set(columns.values()) != set(inputs.values) or any(other != columns for _, other, _ in found):
+        found.append((model, columns))
+    model, columns = found[0]
+    if (
+        set(columns.values()) != set(inputs.values)
+        or in_defaults(inputs.build, model, [*inputs.constants, *inputs.values])
+        or any(other != columns for _, other in found)
+        or len({fingerprint(each, columns) for each, _ in found}) > 1
+    ):
         return None
-    return (model, columns) if len({fingerprint(spec, columns) for _, _, spec in found}) == 1 else None
+    # Observations that no argument supplies are the same for every group.
+    return model, dict.fromkeys(in_model(model, columns)) | columns
 
 
 def _executor(address: str | None) -> AbstractContextManager[Any]:

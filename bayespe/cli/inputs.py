@@ -14,9 +14,11 @@ import numpy as np
 
 from bayespe import catalogue
 from bayespe.errors import InputError, ModelError
+from bayespe.many.placeholders import in_defaults, is_rows
 from bayespe.model.graph import walk
 from bayespe.model.read import read
 from bayespe.model.support import find_support
+from bayespe.names import key, match
 from bayespe.numbers import Array
 
 if TYPE_CHECKING:
@@ -65,6 +67,11 @@ class Inputs:
             model = self.build(**self.constants, **(values | whole))
         if not hasattr(model, "free_RVs"):
             raise ModelError(f"model(...) must return the pm.Model, but it returned {model!r}.")
+        for name in in_defaults(self.build, model, [*self.constants, *values])[:1] if values else ():
+            raise InputError(
+                f"The model needs '{name}', as its default is only a placeholder. Give it with --column {name}=COLUMN "
+                f"or --set {name}=VALUE."
+            )
         return model
 
     def model(self) -> Any:
@@ -74,7 +81,7 @@ class Inputs:
         if len(left_out):
             self.notes.append(
                 f"{len(left_out)} row(s) with a missing value were left out, the first being row "
-                f"{self.table.cells.index[left_out[0]]}."
+                f"{self.table.rows[left_out[0]]}."
             )
         return model
 
@@ -156,29 +163,16 @@ def gather(options: argparse.Namespace) -> Inputs:
             name
             for name in open_
             if name not in inputs.values
-            and (parameters[name].default is inspect.Parameter.empty or _is_rows(parameters[name]))
+            and (parameters[name].default is inspect.Parameter.empty or is_rows(parameters[name]))
         ]
     if needed or (options.data is not None and not inputs.values):
         name = needed[0] if needed else next(iter(open_), "ARG")
-        found = (
-            f" The columns of {options.data} are: {', '.join(h for h in inputs.table.headers if h.strip())}."
-            if inputs.table
-            else ""
-        )
+        found = f" The columns of {options.data} are: {inputs.table.listing}." if inputs.table else ""
         raise InputError(
             f"The model needs '{name}'.{found} Give it with "
             f"{'--column ' + name + '=COLUMN' if inputs.table else 'a data file'} or --set {name}=VALUE."
         )
     return inputs
-
-
-def _is_rows(parameter: inspect.Parameter) -> bool:
-    """Whether the default is a column of data. A keyword-only argument is a constant of the model."""
-    return (
-        parameter.kind is not parameter.KEYWORD_ONLY
-        and not isinstance(parameter.default, str)
-        and hasattr(parameter.default, "__len__")
-    )
 
 
 def _by_argument(given: Mapping[str, str], parameters: Mapping[str, Any]) -> dict[str, str]:
@@ -196,25 +190,29 @@ def _read_columns(
     parameters: Mapping[str, inspect.Parameter],
     mapped: Mapping[str, str],
 ) -> None:
-    from bayespe.cli.tables import key, read_table
+    from bayespe.cli.table_files import read_table
 
     wanted = {key(column) for column in [*columns.values(), getattr(options, "by", None)] if column}
-    table = inputs.table = read_table(options.data, wanted.__contains__, sheet=options.sheet, decimal=options.decimal)
-    inputs.columns = {name: column for name, column in columns.items() if name in mapped or table.has(column)}
+    table = inputs.table = read_table(
+        options.data, lambda cell: key(cell) in wanted, sheet=options.sheet, decimal=options.decimal
+    )
+    # An argument that is given otherwise still keeps its column from another that differs only in case.
+    named = match([name for name in parameters if key(name) in wanted], table.headers, table.path)
+    inputs.columns = {name: column for name, column in columns.items() if name in named or name in mapped}
     table.refuse_totals(inputs.columns.values())
     for name, column in inputs.columns.items():
         default = parameters[name].default
         words = default is inspect.Parameter.empty or default is None
-        if (_is_rows(parameters[name]) and np.asarray(default).dtype.kind in "UO") or (
+        if (is_rows(parameters[name]) and np.asarray(default).dtype.kind in "UO") or (
             words
             and not table.text(column).str.match(r"[-+.,\u2212]?\d").any()
             and not table.text(column).str.lower().isin(["true", "false", ""]).all()
         ):
             inputs.values[name] = table.text(column).to_numpy(str)
         else:
-            inputs.values[name] = table.numbers(column)
+            inputs.values[name] = table.numbers(column)[0]
         inputs.missing[name] = int(_empty(inputs.values[name]).sum())
     counted = "".join(
         f", {count} missing in '{inputs.columns[name]}'" for name, count in inputs.missing.items() if count
     )
-    inputs.notes.append(f"Data: {len(table.cells)} rows of {', '.join(inputs.columns.values())}{counted}")
+    inputs.notes += [f"Data: {len(table.rows)} rows of {', '.join(inputs.columns.values())}{counted}", *table.notes]
