@@ -13,6 +13,7 @@ import pytensor.tensor as pt
 import pytest
 from oracles import build
 from pytensor.compile.builders import OpFromGraph
+from scipy import special
 
 import bayespe as bpe
 from bayespe import catalogue
@@ -66,8 +67,8 @@ def test_columns_that_cannot_be_used(columns, message):
 
 def test_each_bad_data_set_fails_alone():
     given = [[9], np.ma.array([9, 50], mask=[0, 1]), [1 + 1j], np.array([3], "datetime64[D]"), [[1], [1, 2]], [[1]]]
-    datasets = [{"sales": sales} for sales in given] + [{"sales": [1, 2], "visits": [5, 5, 5]}]
-    np.testing.assert_allclose(bpe.fit_many(shop(), datasets).mean()["p"], [10 / 102] * 2 + [np.nan] * 5)
+    datasets = [{"sales": sales} for sales in given] + [{"sales": [1, 2], "visits": [5, 5, 5]}] * 2
+    np.testing.assert_allclose(bpe.fit_many(shop(), datasets).mean()["p"], [10 / 102] * 2 + [np.nan] * 6)
 
 
 def test_a_failing_builder_fails_its_data_set_alone(tmp_path):
@@ -119,6 +120,10 @@ def around(mean):
     return lambda k: pm.Normal("y", mean(pm.Normal("b"), k), 1, observed=[0.5])
 
 
+def calling(function):
+    return pytensor.wrap_py([pt.dscalar], [pt.dscalar])(lambda b: np.asarray(function(b)))
+
+
 def from_global(k):
     names = {"np": np, "K": np.array([k])}
     exec("def helper(): return K[0]\ndef f(b): return np.asarray(b * helper())", names)
@@ -141,6 +146,8 @@ PAIRS = {
     "op from graph": around(lambda b, k: OpFromGraph([x := pt.dscalar()], [x + k])(b)),
     "function": around(lambda b, k: pytensor.wrap_py([pt.dscalar], [pt.dscalar])(lambda b: np.asarray(b * k))(b)),
     "global": around(lambda b, k: from_global(k)(b)),
+    "ufunc": around(lambda b, k: calling([special.erf, special.expit][k - 1])(b)),
+    "table": around(lambda b, k: calling(lambda x, t=pd.DataFrame({"a": [k]}): x * t["a"][0])(b)),  # noqa: B008
     "op": around(lambda b, k: Scaled(k)(b)),
     "logp": lambda k: pm.CustomDist("y", pm.Normal("b"), logp=lambda y, b: -k * (y - b) ** 2, observed=[0.5]),
     "dist": lambda k: pm.CustomDist(

@@ -76,7 +76,7 @@ def from_mapping(datasets: Mapping[Any, Mapping[str, Any]], numeric: bool = True
     unreadable = {}
     for position in sorted(range(len(given)), key=lambda position: str(labels[position])):
         try:
-            arrays = {name: _as_array(values, numeric) for name, values in given[position].items()}
+            arrays = {str(name): _as_array(values, numeric) for name, values in given[position].items()}
         except (AttributeError, TypeError, ValueError) as error:
             unreadable[position] = f"The data set is not a dict of arrays of numbers: {error}."
         else:

@@ -1,5 +1,6 @@
 """A hash of all that a PyMC model means, which is the same in every process."""
 
+import copyreg
 import hashlib
 import site
 import sys
@@ -11,6 +12,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.op import HasInnerGraph, Op
@@ -124,10 +126,13 @@ def _parts(value: Any) -> Any:
         return [type(value), [getattr(value, name) for name in value.__props__] if declared else vars(value)]
     if callable(value) and hasattr(value, "__wrapped__"):
         return value.__wrapped__
+    if isinstance(value, pd.DataFrame | pd.Series):  # Their pickles change as they are used.
+        return [[list(axis) for axis in value.axes], value.to_numpy()]
     try:
-        reduced = value.__reduce_ex__(4)
+        reduce: Any = copyreg.dispatch_table.get(type(value))
+        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
     except TypeError:  # A lock or an open file, say.
-        return type(value).__qualname__
+        return [type(value).__qualname__, getattr(value, "__name__", None), getattr(value, "__dict__", None)]
     return reduced if isinstance(reduced, str) else [list(x) if isinstance(x, Iterator) else x for x in reduced]
 
 

@@ -146,8 +146,8 @@ def _split(job: Portable, batch: Batch) -> list[Array]:
         if not suspect.any():
             spec = spec_for(job, batch)
             suspect |= ~np.isfinite(total([spec.evaluate(factor.logp) for factor in spec.observed])[0])
-    except BayespeError:
-        pass
+    except (BayespeError, ValueError, IndexError):
+        pass  # Shapes that do not fit name no suspect. Each data set meets its own error when it is fitted alone.
     if suspect.any() and (not suspect.all() or len(batch) <= 64):
         return [everyone[~suspect], *everyone[suspect, None]]
     return np.array_split(everyone, 2)
