@@ -34,11 +34,12 @@ def table(tmp_path):
         'y,sizes\n1.234,"8,9"\n2.500,"10,11"\n3.126,"7,8"\n',
         "y;version\n1,234;1.2\n2,500;1.10\n3,126;2.0\n",
         "y\tsizes\n1.234\t8,9\n2.500\t1,2\n3.126\t7,8\n",
+        "id;y;note\na;1,234;\nb;2,5;x, y\nc;3,126;\n",
         "y,\n1.234,n\n2.500,y\n3.126,n\n",
-        'y,note\n1.234,"two\nlines"\n2.500,5" pipe\n3.126,\n',
+        'y,note\n1.234,"two\nlines"\n2.500,5" pipe\n3.126,\0a\n',
         f"y,note\n1.234,{'x' * 200_000}\n2.500,\n3.126,\n",
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_unused_columns_change_no_number(table, content):
     assert table(content).numbers("y").tolist() == [Y]
@@ -54,6 +55,7 @@ def test_unused_columns_change_no_number(table, content):
         ("y\n1\n2\n\n12 kg\n", "row 5.*not a number"),
         ("y\n1\n2\n\n#DIV/0!\n", "row 5.*not a number"),
         ("y\n1\n2\nabout 3\n", "row 4.*not a number"),
+        ("y\n\uff11\n2\n", "row 2.*not a number"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not text"),
     ],
 )

@@ -100,10 +100,8 @@ def _from_workbook(path: str, sheet: str | None, is_wanted: IsWanted) -> Table:
 
 def _text_of(path: str) -> str:
     text = UnicodeDammit(Path(path).read_bytes(), user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
-    text = text.rstrip("\x1a\0")  # DOS ends a file with Ctrl-Z.
-    if "\0" in text:
-        raise InputError(f"{path} is not text. Save it as CSV (UTF-8), or as xlsx.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # DOS ends a file with Ctrl-Z.
+    return text.rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextmanager
@@ -122,13 +120,19 @@ def _from_text(path: str, text: str, is_wanted: IsWanted) -> Table:
         lines.seek(0)
         return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
-    def suitability(delimiter: str) -> tuple[int, bool, int]:
+    def suitability(delimiter: str) -> tuple[int, int, bool, int]:
         top = list(islice(split(delimiter), _HEADER_WITHIN)) or [[]]
         header, wanted = _header(top, is_wanted)
-        return len(wanted), all(_filled(row) <= len(top[header]) for row in top[header:]), len(top[header])
+        width, under = len(top[header]), top[header + 1 :]
+        numbers = sum(
+            is_number(row[place]) for place in islice(wanted.values(), 5) for row in under if place < len(row)
+        )
+        return len(wanted), numbers, all(_filled(row) <= width for row in under), width
 
     lines = io.StringIO(text)
     rows = list(split(delimiter := max(_DELIMITERS, key=suitability)))
+    if "\0" in text and not _header(rows, is_wanted)[1]:
+        raise InputError(f"{path} is not text. Save it as CSV (UTF-8), or as xlsx.")
     if len(rows) < text.count("\n") + (not text.endswith("\n")):
         # Some cell spans lines. If a stray quote is why, it has swallowed rows.
         number = 0

@@ -20,6 +20,7 @@ from bayespe.numbers import Array
 _MISSING = ["", "na", "n/a", "nan", "#n/a", "null", "none"]
 _TRUTH = {"true": "1", "false": "0"}
 _NUMBER = r"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[+-]?\d+)?|[+-]?inf"
+_NUMBER = _NUMBER.replace(r"\d", "[0-9]")  # Not the digits of other scripts.
 _STYLES = {".": _NUMBER.format(mark=".", group=","), ",": _NUMBER.format(mark=",", group=".")}
 _TOTALS = r"(?:grand |sub)?(?:totals?|sum|mean|average)\s*:?"
 _TYPED = (Real, Decimal, np.bool_)
