@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from uuid import uuid4
 
 import numpy as np
 import pandas as pd
@@ -125,7 +126,8 @@ def calling(function):
 
 
 def from_global(k):
-    names = {"np": np, "K": np.array([k])}
+    # ``asarray`` is only an attribute to the function, so the global of that name must not count.
+    names = {"np": np, "K": np.array([k]), "asarray": uuid4().hex}
     exec("def helper(): return K[0]\ndef f(b): return np.asarray(b * helper())", names)
     return pytensor.wrap_py([pt.dscalar], [pt.dscalar])(names["f"])
 

@@ -1,6 +1,7 @@
 """A hash of all that a PyMC model means, which is the same in every process."""
 
 import copyreg
+import dis
 import hashlib
 import site
 import sys
@@ -111,8 +112,9 @@ def _parts(value: Any) -> Any:
         return [value.co_code, value.co_consts, value.co_names]
     if isinstance(value, FunctionType):
         closure = [cell.cell_contents for cell in value.__closure__ or ()]
-        names = [] if _is_installed(value.__module__) else list(dict.fromkeys(_names_in(value.__code__)))
-        read = [_globals_read(value.__globals__[name], names) for name in names if name in value.__globals__]
+        loads = [] if _is_installed(value.__module__) else list(_loads(value.__code__))
+        names, members = [name for name, is_global in loads if is_global], [name for name, _ in loads]
+        read = [_globals_read(value.__globals__[name], members) for name in names if name in value.__globals__]
         return [value.__code__, value.__defaults__, value.__kwdefaults__, closure, read]
     if isinstance(value, type):
         module, name = value.__module__, value.__name__
@@ -136,11 +138,13 @@ def _parts(value: Any) -> Any:
     return reduced if isinstance(reduced, str) else [list(x) if isinstance(x, Iterator) else x for x in reduced]
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+def _loads(code: CodeType) -> Iterator[tuple[str, bool]]:
+    """The names that code uses, and whether each is a global and not an attribute."""
+    for step in dis.get_instructions(code):
+        if step.opcode in dis.hasname:
+            yield step.argval, step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+        elif isinstance(step.argval, CodeType):
+            yield from _loads(step.argval)
 
 
 def _globals_read(value: Any, names: Sequence[str]) -> Any:
