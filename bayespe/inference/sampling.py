@@ -171,7 +171,7 @@ def _run(compiled: Compiled, start: Launch, tuning: Tuning, request: Request, rn
 
 
 def _by_steps(exact: Exact, request: Request, rng: np.random.Generator) -> Run:
-    space, core = Unconstrained(exact.core, exact.support), exact.core
+    space = Unconstrained(exact.core, exact.support)
     starts, runs = _step_starts(exact, space, request.chains, rng), []
     for thin in (1, 5)[: 2 if exact.unsolved else 1]:
         u, stats = sample_by_steps(

@@ -9,7 +9,7 @@ import xarray as xr
 
 from bayespe.errors import Unavailable
 from bayespe.inference.prior import draw_prior, replicate
-from bayespe.labels import Layout, dataset, layout_of
+from bayespe.labels import Layout, dataset, for_arviz, layout_of
 from bayespe.laws.joint import Points
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
@@ -72,7 +72,7 @@ def to_tree(
         for title in groups.keys() - {"sample_stats", "log_likelihood"}:
             groups[title] = groups[title].map(partial(_as_declared, spec))
     groups["posterior"].attrs = {"inference_library": "bayespe", "inference_library_version": version("bayespe")}
-    return xr.DataTree.from_dict(groups)
+    return xr.DataTree.from_dict(for_arviz(groups))
 
 
 def _sampled(arrays: dict[str, Array], layouts: dict[str, Layout], shape: tuple[int, int]) -> xr.Dataset:
