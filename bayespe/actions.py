@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from bayespe.arguments import Bounds, ends, flag
 from bayespe.errors import InputError
 from bayespe.laws.law import Law
 from bayespe.losses import Loss
@@ -26,12 +27,11 @@ class Allowed:
     integer: bool = False
 
     @classmethod
-    def of(cls, bounds: tuple[float | None, float | None] | None, integer: bool) -> "Allowed":
-        low, high = bounds or (None, None)
-        lower, upper = -np.inf if low is None else low, np.inf if high is None else high
+    def of(cls, bounds: Bounds | None, integer: bool) -> "Allowed":
+        (lower, upper), integer = ends("bounds", bounds), flag("integer", integer)
         lower, upper = (np.ceil(lower), np.floor(upper)) if integer else (lower, upper)
-        if not lower <= upper:
-            raise InputError(f"No action lies within the bounds {bounds}.")
+        if lower > upper or lower == np.inf or upper == -np.inf:
+            raise InputError(f"No action lies within bounds={bounds}. Give (lower, upper), and widen them.")
         return cls(float(lower), float(upper), integer)
 
     def clip(self, action: Array) -> Array:

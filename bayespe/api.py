@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bayespe.errors import NoExactPosterior
+from bayespe.arguments import file_path, probability
+from bayespe.errors import InputError, NoExactPosterior
 from bayespe.inference.exact import Exact
 from bayespe.inference.sampling import Request, whole_seed
 from bayespe.model.read import read
@@ -14,7 +15,7 @@ from bayespe.posterior import storage
 from bayespe.posterior.posterior import Posterior
 from bayespe.posterior.solve import ALPHA, solve
 from bayespe.validation.draws import arrange
-from bayespe.validation.verdict import Validation, check_alpha, judge
+from bayespe.validation.verdict import Validation, judge
 
 
 def fit(
@@ -90,11 +91,13 @@ def validate(
     alpha : float
         The chance that correct draws fail, over all the tests together.
     """
-    check_alpha(alpha)
+    alpha = probability("alpha", alpha)
+    if isinstance(model, Posterior) and data is not None:
+        raise InputError("data cannot replace the data of a Posterior. Pass the model itself, or leave data out.")
     solved = exact_for_validation(model, data)
     return judge(arrange(draws, solved), solved, alpha)
 
 
 def load(path: str | PathLike[str]) -> Posterior:
     """Restore a saved Posterior."""
-    return Posterior(storage.read(path))
+    return Posterior(storage.read(file_path("path", path)))

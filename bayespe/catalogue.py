@@ -31,6 +31,8 @@ def run_file(path: str) -> dict[str, Any]:
 
 def builder(name: str) -> Callable[..., Any]:
     """The function ``model`` of a catalogue entry or of a .py file."""
+    if not isinstance(name, str):
+        raise InputError(f"A model is named here by a catalogue entry or a .py file, not by a {type(name).__name__}.")
     if not name.endswith(".py"):
         if name not in (known := titles()):
             near = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, 1))

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from bayespe.arguments import number, probability
 from bayespe.errors import InputError
+from bayespe.functions import Elementwise, check_function
 from bayespe.laws.law import Law
-from bayespe.numbers import Array, Numbers, Status, on_arrays
+from bayespe.numbers import Array, Numbers, Status
 
 __all__ = [
     "Absolute", "Huber", "Linex", "Loss", "Pinball", "RelativeSquared", "Squared", "Stein", "WeightedSquared",
@@ -41,9 +44,10 @@ class Loss(ABC):
         return law.expect(lambda theta, element: self(theta, action[element]), self.corners(action))
 
 
-def _require(holds: bool, message: str) -> None:
-    if not holds:
-        raise InputError(message)
+def _check_field(loss: Loss, field: str, wanted: str, holds: Callable[[Array], Any]) -> None:
+    object.__setattr__(
+        loss, field, number(f"The {field} of {type(loss).__name__}", getattr(loss, field), wanted, holds)
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +88,7 @@ class ZeroOne(Loss):
     convex = False
 
     def __post_init__(self) -> None:
-        _require(0 <= self.tolerance < np.inf, f"ZeroOne needs a tolerance of at least 0, not {self.tolerance}.")
+        _check_field(self, "tolerance", "a finite number of at least 0", lambda x: 0 <= x < np.inf)
 
     def __call__(self, theta: Any, action: Any) -> Any:
         return (np.abs(action - theta) > self.tolerance) * 1.0
@@ -100,7 +104,7 @@ class Pinball(Loss):
     q: float
 
     def __post_init__(self) -> None:
-        _require(0 < self.q < 1, f"Pinball needs a q strictly between 0 and 1, not {self.q}.")
+        object.__setattr__(self, "q", probability("The q of Pinball", self.q))
 
     def __call__(self, theta: Any, action: Any) -> Any:
         return np.maximum(self.q * (theta - action), (1 - self.q) * (action - theta))
@@ -116,7 +120,7 @@ class Linex(Loss):
     c: float
 
     def __post_init__(self) -> None:
-        _require(self.c != 0 and np.isfinite(self.c), f"Linex needs a finite c other than 0, not {self.c}.")
+        _check_field(self, "c", "a finite number other than 0", lambda x: 0 < abs(x) < np.inf)
 
     def __call__(self, theta: Any, action: Any) -> Any:
         return np.expm1(self.c * (action - theta)) - self.c * (action - theta)
@@ -147,16 +151,22 @@ def _ratio(top: Numbers, bottom: Numbers) -> Numbers:
 class WeightedSquared(Loss):
     """weight(theta) (action - theta)**2. The Bayes action is E[weight theta] / E[weight]."""
 
-    weight: Callable[[Any], Any]
+    weight: Callable[[Any], ArrayLike]
+
+    def __post_init__(self) -> None:
+        check_function("weight", self.weight, 1, "a function weight(theta)")
 
     def __call__(self, theta: Any, action: Any) -> Any:
-        return self.weight(theta) * (action - theta) ** 2
+        return Elementwise("weight", self.weight)(theta) * (action - theta) ** 2
 
     def action(self, law: Law) -> Numbers:
-        total, centre = law.expect(lambda theta, element: self.weight(theta)), law.centre()
+        weight = Elementwise("weight", self.weight)
+        total, centre = law.expect(lambda theta, element: weight(theta)), law.centre()
+        if (total.value < 0).any():
+            raise InputError(f"weight must be positive, but its posterior mean is {np.nanmin(total.value):g}.")
         # The second pass is about the answer of the first, so that its error is that of the ratio.
         for _ in range(2):
-            shift = _ratio(law.expect(lambda theta, e: self.weight(theta) * (theta - centre[e])), total)  # noqa: B023
+            shift = _ratio(law.expect(lambda theta, e: weight(theta) * (theta - centre[e])), total)  # noqa: B023
             centre = centre + np.nan_to_num(shift.value)
         return Numbers.of(centre + 0 * shift.value, shift.error, shift.code)
 
@@ -195,7 +205,7 @@ class Huber(Loss):
     delta: float = 1.0
 
     def __post_init__(self) -> None:
-        _require(0 < self.delta < np.inf, f"Huber needs a positive delta, not {self.delta}.")
+        _check_field(self, "delta", "a finite number above 0", lambda x: 0 < x < np.inf)
 
     def __call__(self, theta: Any, action: Any) -> Any:
         size = np.abs(action - theta)
@@ -207,16 +217,21 @@ class Huber(Loss):
 
 @dataclass(frozen=True, slots=True)
 class _Function(Loss):
-    function: Callable[[Any, Any], Any]
+    function: Elementwise
     convex = False
 
     def __call__(self, theta: Any, action: Any) -> Any:
-        return on_arrays(self.function, theta, action)
+        return self.function(theta, action)
 
 
-def as_loss(loss: Any) -> Loss:
+#: One of the losses above, or a function ``loss(theta, action)`` of numbers or of arrays.
+type LossLike = Loss | Callable[[Any, Any], ArrayLike]
+
+
+def as_loss(loss: LossLike) -> Loss:
+    if isinstance(loss, Loss):
+        return loss
     if isinstance(loss, type) and issubclass(loss, Loss):
-        raise InputError(f"A loss must be an instance: write {loss.__name__}(...).")
-    if not callable(loss):
-        raise InputError(f"A loss is one from bayespe.losses or a function loss(theta, action), not {loss!r}.")
-    return loss if isinstance(loss, Loss) else _Function(loss)
+        raise InputError(f"loss must be an instance: write {loss.__name__}(...).")
+    check_function("loss", loss, 2, "one from bayespe.losses, such as Squared(), or a function loss(theta, action)")
+    return _Function(Elementwise("loss", loss))

@@ -1,6 +1,6 @@
 """Numbers that carry their error and, where they are withheld, the reason."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -101,24 +101,3 @@ class Numbers:
     def status(self) -> Status:
         """The worst status of any element."""
         return STATUSES[int(self.code.max(initial=0))]
-
-
-def on_arrays(function: Callable[..., Any], *args: Any) -> Array:
-    """Apply a user's function elementwise, even if it was written for plain numbers."""
-    args = np.broadcast_arrays(*args)
-    try:
-        values = np.asarray(function(*args), float)
-        if values.shape == args[0].shape:
-            return values
-    except (TypeError, ValueError):
-        pass
-
-    def once(*numbers: float) -> float:
-        try:
-            return function(*numbers)
-        except OverflowError:
-            return np.inf
-        except (ValueError, ZeroDivisionError):
-            return np.nan
-
-    return np.vectorize(once, otypes=[float])(*args)

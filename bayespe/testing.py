@@ -3,7 +3,10 @@
 from typing import Any
 
 from bayespe.api import validate
+from bayespe.arguments import one_of, probability, whole_number
+from bayespe.catalogue import titles
 from bayespe.checking.suite import SUITE, check_sampler
+from bayespe.inference.sampling import FEWEST_DRAWS
 
 __all__ = ["SUITE", "assert_matches_posterior", "assert_sampler_passes", "suite"]
 
@@ -23,6 +26,8 @@ def suite() -> list[str]:
 def assert_sampler_passes(sampler: Any, case: str, *, alpha: float = 0.001, seed: int = 0, draws: int = 2000) -> None:
     """Run one model of the suite. ``alpha`` is the level of the whole suite, of which this case takes its share."""
     __tracebackhide__ = True
-    report = check_sampler(sampler, alpha=alpha / len(SUITE), seed=seed, draws=draws, models=[case], progress=False)
+    one_of("case", case, [*SUITE, *titles()])
+    share, draws = probability("alpha", alpha) / len(SUITE), whole_number("draws", draws, FEWEST_DRAWS)
+    report = check_sampler(sampler, alpha=share, seed=seed, draws=draws, models=[case], progress=False)
     if report.verdict != "passed":
         raise AssertionError(repr(report))

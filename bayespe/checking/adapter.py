@@ -1,13 +1,14 @@
 """Calls a user's sampler with the arguments that it names."""
 
-import inspect
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from bayespe.arguments import real_array, refusal
 from bayespe.errors import InputError
+from bayespe.functions import VARIADIC, by_name, parameters_of
 from bayespe.inference.exact import Exact
 from bayespe.inference.launch import launch
 from bayespe.model.compiled import Compiled
@@ -35,13 +36,9 @@ class Sampler:
     """A function of a PyMC model, or of a log density on an unconstrained vector."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        if not callable(function):
-            raise InputError(f"A sampler is a name or a function, not {function!r}.")
-        parameters = [
-            p
-            for p in inspect.signature(function).parameters.values()
-            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        ]
+        if not callable(function) or isinstance(function, type | np.ufunc):
+            raise refusal("sampler", "a name, or a function that returns draws", function)
+        parameters = [p for p in parameters_of(function) if p.kind not in VARIADIC]
         self.function, self.wants = function, {p.name: _MEANING[p.name] for p in parameters if p.name in _MEANING}
         unknown = [p.name for p in parameters if p.default is p.empty and p.name not in _MEANING]
         if unknown and not {"model", "logp", "logp_and_grad"} & set(self.wants.values()):
@@ -60,7 +57,7 @@ class Sampler:
         given["rng"] = np.random.default_rng(given["seed"])
         if missing := [name for name, meaning in self.wants.items() if meaning not in given]:
             raise InputError(f"A sampler of a PyMC model cannot also take '{missing[0]}'.")
-        return self.function(**{name: given[meaning] for name, meaning in self.wants.items()})
+        return by_name(self.function)({name: given[meaning] for name, meaning in self.wants.items()})
 
     def __call__(self, target: "Target", draws: int, chains: int, rng: np.random.Generator) -> dict[str, Array]:
         """Arrays of shape (element, chain, draw) for each free variable."""
@@ -82,7 +79,7 @@ class Sampler:
             self._call(**density, start=start, dim=space.dim, draws=draws, chains=chains, seed=int(rng.integers(2**31)))
             for start in ([starts] if together else starts)
         ]
-        u = np.asarray(runs[0] if together else runs, float)
+        u = real_array("The sampler's result", runs[0] if together else runs).astype(float)
         u = u[..., None] if u.ndim == 2 and space.dim == 1 else u
         if u.ndim != 3 or u.shape[2] != space.dim:
             raise InputError(
@@ -107,7 +104,7 @@ class Target:
 
     def __call__(self, x: Array, jacobian: bool = True) -> tuple[Any, Array]:
         """The log density and its gradient, at a vector or at each row of a matrix."""
-        x = np.asarray(x, float)
+        x = real_array("The argument of the log density", x).astype(float, copy=False)
         if x.shape[-1:] != (self.compiled.dim,):
             raise InputError(
                 f"The log density takes vectors of length {self.compiled.dim}, not an array of shape {x.shape}."

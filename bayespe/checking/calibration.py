@@ -8,20 +8,20 @@ import numpy as np
 import pymc as pm
 from scipy import special, stats
 
+from bayespe.arguments import check_executor, flag, probability, whole_number
 from bayespe.checking.adapter import Target
 from bayespe.checking.samplers import as_sampler
 from bayespe.errors import InputError, ModelError
 from bayespe.inference.exact import Exact
 from bayespe.inference.prior import draw_data, draw_prior, require_proper_prior
 from bayespe.inference.quadrature import Effort
-from bayespe.inference.sampling import Request, sample, whole_seed
+from bayespe.inference.sampling import FEWEST_DRAWS, Request, sample, whole_seed
 from bayespe.labels import layout_of
 from bayespe.many.tasks import Portable, run_tasks
 from bayespe.model.read import read
 from bayespe.numbers import Array
 from bayespe.numerics import chains
 from bayespe.progress import progress_bar
-from bayespe.validation.verdict import check_alpha
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -75,10 +75,12 @@ def calibrate(
     ``sampler`` is as for ``check_sampler``; by default it is the NUTS of ``fit``, compiled once. Each simulation has
     two chains of ``draws``, which are thinned until nearly independent.
     """
-    check_alpha(alpha)
+    alpha, progress = probability("alpha", alpha), flag("progress", progress)
+    simulations, draws = whole_number("simulations", simulations, 1), whole_number("draws", draws, FEWEST_DRAWS)
+    check_executor(executor)
     spec, seed = read(model), whole_seed(seed)
-    if not spec.observed or simulations < 1:
-        raise InputError("Calibration needs an observed variable to simulate, and at least one simulation.")
+    if not spec.observed:
+        raise InputError("Calibration needs an observed variable to simulate.")
     require_proper_prior(spec, "Calibration")
     rng = np.random.default_rng(seed)
     truth = draw_prior(spec, simulations, rng)

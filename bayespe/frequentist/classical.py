@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bayespe.api import fit
+from bayespe.arguments import one_of
 from bayespe.errors import ModelError, NoExactPosterior
 from bayespe.frequentist.matching import Matching
 from bayespe.inference.likelihood import error_directions, likelihood_of, maximum
+from bayespe.inference.sampling import whole_seed
 from bayespe.labels import Estimate
 from bayespe.model.read import read
 from bayespe.model.spec import Spec
@@ -31,7 +33,7 @@ def mle(model: Any = None, *, data: Mapping[str, Any] | None = None, potentials:
     Potential might belong to either part of the model, ``potentials`` must say "prior" or "likelihood".
     """
     spec = read(model, data)
-    support, likelihood = find_support(spec), likelihood_of(spec, potentials)
+    support, likelihood = find_support(spec), _likelihood(spec, potentials)
     found = maximum(spec, likelihood, support)
     return _estimate(spec, found, error_directions(likelihood, support, found))
 
@@ -44,10 +46,14 @@ def moments(model: Any = None, *, data: Mapping[str, Any] | None = None, potenti
     """
     spec = read(model, data)
     support = find_support(spec)
-    matching = Matching(spec, likelihood_of(spec, potentials), support)
+    matching = Matching(spec, _likelihood(spec, potentials), support)
     return _estimate(
         spec, matching.estimates(spec), [(matching.density.names, matching.density.rows, matching.error_directions())]
     )
+
+
+def _likelihood(spec: Spec, potentials: str | None) -> Spec:
+    return likelihood_of(spec, one_of("potentials", potentials, (None, "prior", "likelihood")))
 
 
 @np.errstate(all="ignore")
@@ -93,6 +99,7 @@ def compare_estimators(
     model: Any = None, *, data: Mapping[str, Any] | None = None, seed: int | None = None, potentials: str | None = None
 ) -> "pd.DataFrame":
     """Moments, MLE, MAP, mean and median in one table. The last column gives the reason for each NaN."""
+    seed = whole_seed(seed)
     try:
         posterior = Posterior(solve(read(model, data), None))
     except NoExactPosterior:

@@ -8,7 +8,6 @@ import numpy as np
 from scipy import special
 
 from bayespe import losses
-from bayespe.errors import InputError
 from bayespe.frequentist.rules import apply_rule, is_sampled
 from bayespe.frequentist.statistic import Statistic, find_statistic
 from bayespe.inference.exact import Exact
@@ -161,8 +160,6 @@ def simulated(problem: Problem, points: Points | None, seed: int, simulations: i
         )
         simulations //= 1 if points is None else int(np.clip(next(iter(points.values())).shape[1] / 10, 1, 10))
         simulations = max(200, min(simulations, 4 * 10**7 // sum(spec.evaluate(f.logp).size for f in spec.observed)))
-    if simulations < 20:
-        raise InputError(f"simulations must be at least 20, not {simulations}.")
     grid = (
         [None]
         if points is None

@@ -14,6 +14,7 @@ from scipy import linalg, special
 from scipy.interpolate import PchipInterpolator
 
 from bayespe import losses
+from bayespe.arguments import ends, one_of, probability, real_array, refusal
 from bayespe.errors import InputError, ModelError, Unavailable
 from bayespe.frequentist.statistic import Statistic, find_statistic
 from bayespe.model.read import read
@@ -41,11 +42,20 @@ class MinimaxRule:
 
     def __call__(self, *args: Any, **observed: Any) -> Any:
         name, shape = self._statistic.factor.name, self._statistic.shape
-        y = np.asarray(args[0] if args else observed[name], float)
+        if len(args) + (name in observed) != 1:
+            raise InputError(f"The rule takes the values of '{name}', once: write rule(values) or rule({name}=values).")
+        given = args[0] if args else observed[name]
+        y = real_array(f"'{name}'", given).astype(float)
+        if not y.size or not np.isfinite(y).all():
+            raise refusal(f"'{name}'", "one or more finite numbers", given)
         several = y.shape[len(shape) :] if y.shape[: len(shape)] == shape else y.shape if np.prod(shape) == 1 else None
         if several is None:
             raise InputError(f"The rule takes '{name}' with the shape {shape}, not {y.shape}.")
-        return self.of_statistic(self._statistic.of(y.reshape(*shape, -1))).reshape(several)[()]
+        y = y.reshape(*shape, -1)
+        with np.errstate(all="ignore"):
+            if not self._statistic.is_possible(y).all():
+                raise refusal(f"'{name}'", "values that the model can produce", given)
+        return self.of_statistic(self._statistic.of(y)).reshape(several)[()]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -77,17 +87,16 @@ def minimax(
     """
     import pandas as pd
 
-    spec, loss = read(model, data), losses.as_loss(loss)
+    spec, loss, tolerance = read(model, data), losses.as_loss(loss), probability("tolerance", tolerance)
     support = find_support(spec)
     if sum(map(spec.size, spec.parameters)) != 1:
         raise ModelError(
             f"minimax takes a model with one scalar parameter, and this one has: {', '.join(spec.parameters)}."
         )
     (name,) = spec.parameters
-    low, high = (bounds.get(name) if isinstance(bounds, Mapping) else bounds) or (
-        support.lower[name].item(),
-        support.upper[name].item(),
-    )
+    if isinstance(bounds, Mapping):
+        bounds = {one_of("A name in bounds", key, [name]): pair for key, pair in bounds.items()}.get(name)
+    low, high = ends("bounds", bounds, (support.lower[name].item(), support.upper[name].item()))
     if not -np.inf < low < high < np.inf:
         raise InputError(
             f"minimax needs a bounded range for '{name}', and has ({low}, {high}). Give bounds=(lower, upper)."

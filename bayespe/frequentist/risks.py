@@ -7,6 +7,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bayespe import losses
+from bayespe.arguments import (
+    Executor,
+    Seed,
+    check_executor,
+    labelled,
+    one_of,
+    real_array,
+    refusal,
+    some_of,
+    whole_number,
+)
 from bayespe.errors import InputError, ModelError
 from bayespe.frequentist.curves import Curves, Problem, over_prior, simulated, summed
 from bayespe.frequentist.rules import check_rule
@@ -20,6 +31,8 @@ from bayespe.numbers import Array
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_FEWEST_SIMULATIONS = 20
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -79,25 +92,37 @@ class Risk:
 
 
 def _problem(
-    model: Any, data: Mapping[str, Any] | None, rule: Any, loss: Any, of: Any, default: Sequence[str] | None
+    model: Any, data: Mapping[str, Any] | None, rule: Any, loss: Any, of: Any, at: Mapping[str, Any]
 ) -> Problem:
     spec = read(model, data)
     if not spec.observed:
         raise ModelError("The model has no observed variable, so there are no data for a rule to act on.")
-    several = rule if isinstance(rule, Mapping | list | tuple) else [rule]
-    rules = dict(several) if isinstance(several, Mapping) else {}
-    for one in () if isinstance(several, Mapping) else several:
-        name = one if isinstance(one, str) else getattr(one, "__name__", "rule").replace("<lambda>", "rule")
-        rules[name if name not in rules else f"{name} {len(rules) + 1}"] = one
+    known = [*spec.parameters, *spec.deterministics]
+    estimated = [one_of("A name in at", name, spec.parameters) for name in at or spec.parameters]
+    names = estimated if of is None else some_of("of", of, known)
+    return Problem(model, data, spec, find_support(spec), _rules(rule), losses.as_loss(loss), names)
+
+
+def _rules(rule: Any) -> dict[str, Any]:
+    rules = {}
+    if isinstance(rule, Mapping):
+        rules = {str(name): one for name, one in labelled("rule", rule, "a dict of at least one named rule").items()}
+    else:
+        for one in rule if isinstance(rule, list | tuple) and rule else [rule]:
+            name = one if isinstance(one, str) else getattr(one, "__name__", "rule").replace("<lambda>", "rule")
+            rules[name if name not in rules else f"{name} {len(rules) + 1}"] = one
     for one in rules.values():
         check_rule(one)
-    names = [of] if isinstance(of, str) else list(of or default or spec.parameters)
-    for name in names:
-        if name not in spec.parameters and name not in spec.deterministics:
-            raise InputError(
-                f"The model has no variable '{name}'. It has: {', '.join([*spec.parameters, *spec.deterministics])}."
-            )
-    return Problem(model, data, spec, find_support(spec), rules, losses.as_loss(loss), names)
+    return rules
+
+
+def _simulation(
+    seed: Seed, simulations: int | None, executor: Executor | None
+) -> tuple[int, int | None, Executor | None]:
+    """Checked whether or not a simulation turns out to be needed."""
+    check_executor(executor)
+    count = None if simulations is None else whole_number("simulations", simulations, _FEWEST_SIMULATIONS)
+    return whole_seed(seed), count, executor
 
 
 def risk(
@@ -127,11 +152,11 @@ def risk(
     executor : concurrent.futures.Executor or distributed.Client, optional
         Spreads the simulations.
     """
-    if not isinstance(at, Mapping) or not at:
-        raise InputError("at must map each parameter to its points, as in at={'p': [0.1, 0.5]}.")
-    problem = _problem(model, data, rule, loss, of, list(at))
+    labelled("at", at, "a dict of each parameter's points, such as {'p': [0.1, 0.5]}")
+    simulation = _simulation(seed, simulations, executor)
+    problem = _problem(model, data, rule, loss, of, at)
     points = _grid(problem, at)
-    curves = summed(problem, points) or simulated(problem, points, whole_seed(seed), simulations, executor)
+    curves = summed(problem, points) or simulated(problem, points, *simulation)
     shown = {name: np.moveaxis(x.reshape(*problem.spec.shape(name), -1), -1, 0) for name, x in points.items()}
     return _result(problem, curves, shown, isinstance(rule, Mapping | list | tuple))
 
@@ -148,9 +173,10 @@ def bayes_risk(
     executor: Any = None,
 ) -> Risk:
     """The risk of a rule, averaged over the model's prior. The arguments are those of ``risk``."""
-    problem = _problem(model, data, rule, loss, of, None)
+    simulation = _simulation(seed, simulations, executor)
+    problem = _problem(model, data, rule, loss, of, {})
     require_proper_prior(problem.spec, "The Bayes risk")
-    curves = over_prior(problem) or simulated(problem, None, whole_seed(seed), simulations, executor)
+    curves = over_prior(problem) or simulated(problem, None, *simulation)
     return _result(problem, curves, {}, isinstance(rule, Mapping | list | tuple))
 
 
@@ -162,18 +188,16 @@ def _grid(problem: Problem, at: Mapping[str, Any]) -> Points:
     for name in sorted(needed - set(at)):
         raise InputError(f"at needs a value for '{name}' too.")
     for name, given in at.items():
-        if name not in spec.parameters:
-            raise InputError(
-                f"at names '{name}', which is not a free variable. Those are: {', '.join(spec.parameters)}."
-            )
-        x, shape = np.asarray(given, float), spec.shape(name)
+        x, shape = real_array(f"at['{name}']", given).astype(float), spec.shape(name)
         if x.shape != shape and x.shape[1:] != shape:
             raise InputError(
                 f"Each point of '{name}' must have the shape {shape}, but at gives an array of shape {x.shape}."
             )
         points[name] = x.reshape(-1, spec.size(name)).T
         if not np.isfinite(x).all() or not x.size:
-            raise InputError(f"The points of '{name}' must be finite numbers.")
+            raise refusal(f"at['{name}']", "one or more finite numbers", given)
+        if spec.parameters[name].discrete and (x != np.rint(x)).any():
+            raise refusal(f"at['{name}']", "whole numbers, as the variable is discrete", given)
     if len(counts := {x.shape[1] for x in points.values()} - {1}) > 1:
         raise InputError(f"The parameters in at have different numbers of points: {sorted(counts)}.")
     points = {name: np.broadcast_to(x, (len(x), max(counts, default=1))) for name, x in points.items()}

@@ -7,8 +7,10 @@ import numpy as np
 
 from bayespe import losses
 from bayespe.actions import bayes_action
+from bayespe.arguments import real_array, refusal
 from bayespe.errors import InputError, ModelError
 from bayespe.frequentist.matching import Matching
+from bayespe.functions import by_name
 from bayespe.inference.exact import Exact
 from bayespe.inference.likelihood import likelihood_of, maximum
 from bayespe.inference.quadrature import MANY
@@ -25,8 +27,9 @@ NAMED = ("bayes", *_BAYESIAN, "mle", "moments")
 
 
 def check_rule(rule: Any) -> None:
-    if not callable(rule) and not (isinstance(rule, str) and rule in NAMED):
-        raise InputError(f"A rule is one of {', '.join(NAMED)}, or a function of the observed variables; not {rule!r}.")
+    is_function = callable(rule) and not isinstance(rule, type | losses.Loss)
+    if not is_function and not (isinstance(rule, str) and rule in NAMED):
+        raise refusal("rule", f"one of {', '.join(NAMED)}, or a function of the observed variables", rule)
 
 
 def is_sampled(spec: Spec, rule: Any) -> bool:
@@ -87,31 +90,37 @@ def _built_in(spec: Spec, rule: str, loss: losses.Loss, names: Sequence[str], se
 
 def _by_function(spec: Spec, rule: Any, names: Sequence[str], data: Mapping[str, Array]) -> Array:
     known = {**spec.data, **data}
-    arguments = arguments_of("the rule", rule, known, next(iter(data)) if len(data) == 1 else None)
+    arguments = arguments_of("The rule", rule, known, next(iter(data)) if len(data) == 1 else None)
     fixed = {key: known[name][..., 0] for key, name in arguments.items() if name not in data}
     size, count = sum(map(spec.size, names)), next(iter(data.values())).shape[-1]
 
-    def flat(**observed: Array) -> Any:
-        result = rule(**observed, **fixed)
+    call = by_name(rule)
+
+    def flat(observed: Mapping[str, Array]) -> Any:
+        result = call({**observed, **fixed})
         if not hasattr(result, "keys"):
             return result
         if missing := [name for name in names if name not in result]:
             raise InputError(f"The rule's result lacks '{missing[0]}'.")
-        return (
-            np.asarray(result[names[0]])
-            if len(names) == 1
-            else np.concatenate([np.ravel(result[name]) for name in names])
-        )
+        parts = [real_array(f"The rule's result for '{name}'", result[name]) for name in names]
+        return parts[0] if len(parts) == 1 else np.concatenate([part.ravel() for part in parts])
+
+    def check_size(returned: int) -> None:
+        if returned != size:
+            raise InputError(
+                f"The rule returns {returned} numbers, but {', '.join(names)} has {size}. Name what it estimates "
+                "with of=."
+            )
 
     dtypes = {factor.name: factor.value.dtype for factor in spec.observed if factor.value is not None}
     arrays = {key: data[name].astype(dtypes[name]) for key, name in arguments.items() if name in data} or None
     if arrays is None:
-        return np.repeat(np.reshape(flat(), (size, 1)), count, axis=1) * 1.0
+        constant = real_array("The result of the rule", flat({}))
+        check_size(constant.size)
+        return np.repeat(constant.reshape(size, 1), count, axis=1) * 1.0
     # A prime number of examples cannot be mistaken for an axis of the data.
-    run, examples = batched(flat, {key: x[..., np.linspace(0, count - 1, 23).astype(int)] for key, x in arrays.items()})
-    if examples[..., 0].size != size:
-        raise InputError(
-            f"The rule returns {examples[..., 0].size} numbers, but {', '.join(names)} has {size}. Name what it "
-            "estimates with of=."
-        )
+    run, examples = batched(
+        "the rule", flat, {key: x[..., np.linspace(0, count - 1, 23).astype(int)] for key, x in arrays.items()}
+    )
+    check_size(examples[..., 0].size)
     return run(arrays).reshape(size, count) * 1.0

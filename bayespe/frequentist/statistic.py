@@ -43,6 +43,10 @@ class Statistic(ABC):
     @abstractmethod
     def of(self, observations: Array) -> Array: ...
 
+    def is_possible(self, observations: Array) -> Array:
+        """Whether each data set could be observed."""
+        return np.isfinite(self.of(observations))
+
     #: A typical width of the distribution.
     width = 1.0
 
@@ -167,6 +171,11 @@ class _Count(_Kernelled):
     def of(self, observations: Array) -> Array:
         return observations.reshape(-1, observations.shape[-1]).sum(axis=0)
 
+    def is_possible(self, observations: Array) -> Array:
+        most = self.n if self.rule.family in ("Bernoulli", "Binomial") else np.inf
+        inside = (observations >= (self.rule.family == "Geometric")) & (observations <= most)
+        return (inside & (observations % 1 == 0)).all(axis=tuple(range(len(self.shape))))
+
 
 class _Itself(Statistic):
     """A single observation of any family with light tails."""
@@ -204,6 +213,10 @@ class _Itself(Statistic):
 
     def of(self, observations: Array) -> Array:
         return observations.ravel()
+
+    def is_possible(self, observations: Array) -> Array:
+        y = observations.ravel()
+        return (y >= self.observation.lower) & (y <= self.observation.upper) & ((y % 1 == 0) | (not self.discrete))
 
 
 def find_statistic(spec: Spec, support: Support) -> Statistic | None:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from bayespe.arguments import Seed, flag, number, whole_number
 from bayespe.errors import InputError, ModelError
 from bayespe.inference.diagnostics import Diagnostics, diagnose
 from bayespe.inference.exact import Exact
@@ -23,15 +24,14 @@ from bayespe.numbers import Array
 
 #: The most numbers that a trace may hold: draws times chains times parameters.
 LARGEST_TRACE = 5 * 10**8
+FEWEST_DRAWS = 10
 
 
-def whole_seed(seed: "int | np.random.Generator | None") -> int:
+def whole_seed(seed: Seed) -> int:
     """A seed that can be shown and used again."""
-    return (
-        int(np.random.default_rng(seed).integers(2**31))
-        if seed is None or isinstance(seed, np.random.Generator)
-        else seed
-    )
+    if seed is None or isinstance(seed, np.random.Generator | np.random.SeedSequence):
+        return int(np.random.default_rng(seed).integers(2**31))
+    return whole_number("seed", seed, 0)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,11 +43,12 @@ class Request:
     progress: bool = False
 
     def __post_init__(self) -> None:
-        for name, value, least in (("draws", self.draws, 10), ("chains", self.chains, 1), ("seed", self.seed, 0)):
-            if not isinstance(value, int | np.integer) or value < least:
-                raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-        if self.precision is not None and not 0 < self.precision < 1:
-            raise InputError(f"precision is a fraction of the posterior sd, between 0 and 1, not {self.precision!r}.")
+        for name, least in (("draws", FEWEST_DRAWS), ("chains", 1), ("seed", 0)):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
+        object.__setattr__(self, "progress", flag("progress", self.progress))
+        if self.precision is not None:
+            wanted = "a fraction of the posterior sd, between 0 and 1"
+            object.__setattr__(self, "precision", number("precision", self.precision, wanted, lambda x: 0 < x < 1))
 
 
 @dataclass(frozen=True, eq=False)

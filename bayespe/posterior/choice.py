@@ -41,7 +41,9 @@ class Decision:
             return "\n".join(
                 [verdict, "Expected loss:", *rows, f"Value of perfect information: {self.value_of_information:.6g}"]
             )
-        counts = ", ".join(f"{name}: {int((self.best == name).sum())}" for name in self.expected_loss.action.values)
+        counts = ", ".join(
+            f"{name}: {int((self.best == str(name)).sum())}" for name in self.expected_loss.action.values
+        )
         table = self.expected_loss.to_series().unstack("action", sort=False).assign(best=self.best.to_series())
         heading = f"Best of {self.best.size}: {counts}; {int(np.sum(self.too_close))} too close to call"
         return f"{heading}\nExpected loss:\n{table.to_string(max_rows=20, float_format='{:.4g}'.format)}"
@@ -79,7 +81,7 @@ def decide(source: Source, losses: Mapping[str, Quantity]) -> Decision:
             paired = mean(lambda x, index=index: x[index] - x[best, rows])  # type: ignore[misc]
             close |= doubtful & ~(paired.value > 3 * paired.error + 1e-12 * np.abs(value[index]))
     regret = mean(lambda x: x[best, rows] - x.min(axis=0))
-    names = np.array([*losses, ""])[np.where(known, best, -1)]
+    names = np.array([*map(str, losses), ""])[np.where(known, best, -1)]
     return Decision(
         expected_loss=_labelled(value.T, layout, list(losses)),
         error=_labelled(error.T, layout, list(losses)),

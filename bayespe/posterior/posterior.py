@@ -11,11 +11,23 @@ import xarray as xr
 
 from bayespe import losses
 from bayespe.actions import Allowed, bayes_action
+from bayespe.arguments import (
+    file_path,
+    flag,
+    labelled,
+    one_of,
+    probabilities,
+    probability,
+    refusal,
+    some_of,
+    whole_number,
+)
 from bayespe.conjugate.scalars import Mixture
 from bayespe.errors import InputError, Unavailable
 from bayespe.inference.diagnostics import Diagnostics
 from bayespe.inference.evidence import Evidence
 from bayespe.inference.exact import Exact
+from bayespe.inference.sampling import whole_seed
 from bayespe.labels import Estimate, Layout, dataset
 from bayespe.laws.interval import interval_ends
 from bayespe.laws.law import Law
@@ -83,18 +95,18 @@ class Posterior:
         known = self._source.quantities
         if of is None:
             return dict(known)
-        wanted = (
-            of
-            if isinstance(of, Mapping)
-            else {"value": of}
-            if callable(of)
-            else {name: name for name in ([of] if isinstance(of, str) else of)}
-        )
-        for name in wanted.values():
-            if isinstance(name, str) and name not in known:
-                raise InputError(f"The posterior has no variable '{name}'. It has: {', '.join(known)}.")
+        if callable(of):
+            of = {"value": of}
+        if not isinstance(of, Mapping) or isinstance(of, xr.Dataset):
+            return {name: known[name] for name in some_of("of", of, known)}
+        return self._each(labelled("of", of, "a dict of at least one label, mapped to a name or a function"))
+
+    def _each(self, wanted: Mapping[str, Any]) -> dict[str, Quantity]:
+        known = self._source.quantities
         return {
-            label: known[what] if isinstance(what, str) else self._function(label, what)
+            label: known[one_of(f"The variable for '{label}'", what, known)]
+            if isinstance(what, str)
+            else self._function(str(label), what)
             for label, what in wanted.items()
         }
 
@@ -164,7 +176,7 @@ class Posterior:
         quantities = self._select(of)
         found = (
             self._ask("mode", quantities, lambda law: law.mode())
-            if marginal
+            if flag("marginal", marginal)
             else self._act(losses.ZeroOne(), quantities, Allowed())
         )
         return _result(found, quantities, error)
@@ -176,19 +188,16 @@ class Posterior:
 
     def quantile(self, q: float | Sequence[float], of: Of = None, *, error: bool = False) -> Any:
         """Marginal quantiles. Several lie along a dimension named ``quantile``."""
-        quantities, levels = self._select(of), np.atleast_1d(q).astype(float)
-        if not ((levels > 0) & (levels < 1)).all():
-            raise InputError(f"Quantiles must lie strictly between 0 and 1, not {q}.")
+        quantities, levels = self._select(of), probabilities("q", q)
+        if not len(levels):
+            raise refusal("q", "at least one number between 0 and 1", q)
         parts = [
             self._ask("median" if level == 0.5 else level, quantities, losses.Pinball(level).action) for level in levels
         ]
-        return _result(_interleaved(parts), quantities, error, {"quantile": levels} if np.ndim(q) else None)
+        return _result(_interleaved(parts), quantities, error, {"quantile": levels} if np.iterable(q) else None)
 
     def _ends(self, prob: float, kind: str, quantities: Mapping[str, Quantity]) -> list[dict[str, Numbers]]:
-        if not 0 < prob < 1 or kind not in ("eti", "hdi"):
-            raise InputError(
-                f"An interval needs a probability between 0 and 1 and the kind 'eti' or 'hdi', not {prob} and {kind!r}."
-            )
+        prob, kind = probability("prob", prob), one_of("kind", kind, ("eti", "hdi"))
         return [self._ask(f"{kind} {prob} {side}", quantities, interval_ends(prob, kind, side)) for side in (0, 1)]
 
     def interval(self, prob: float = 0.95, kind: str = "eti", of: Of = None, *, error: bool = False) -> Any:
@@ -233,11 +242,11 @@ class Posterior:
         """A DataTree with the groups asked for. An exact posterior gives four chains of ``draws`` independent draws."""
         return to_tree(
             self._fit,
-            log_likelihood=log_likelihood,
-            prior=prior,
-            predictive=posterior_predictive,
-            draws=draws,
-            seed=seed,
+            log_likelihood=None if log_likelihood is None else flag("log_likelihood", log_likelihood),
+            prior=None if prior is None else flag("prior", prior),
+            predictive=flag("posterior_predictive", posterior_predictive),
+            draws=whole_number("draws", draws, 1),
+            seed=whole_seed(seed),
         )
 
     def evidence(self) -> Evidence:
@@ -246,6 +255,8 @@ class Posterior:
 
     def bayes_factor(self, other: "Posterior") -> Evidence:
         """The log Bayes factor of this model over another for the same data."""
+        if not isinstance(other, Posterior):
+            raise refusal("other", "a Posterior, from fit or exact", other)
         own, rival = self.evidence(), other.evidence()
         return Evidence(
             own.log - rival.log,
@@ -255,9 +266,8 @@ class Posterior:
 
     def decide(self, actions: Mapping[str, Any]) -> Decision:
         """The best of named actions. Each maps to its loss: a number, or a function of variables by name."""
-        if not isinstance(actions, Mapping) or len(actions) < 2:
-            raise InputError("decide needs a dict of at least two actions, each mapped to its loss.")
-        return decide(self._source, {name: self._function(str(name), loss) for name, loss in actions.items()})
+        actions = labelled("actions", actions, "a dict of at least two names, each mapped to its loss", least=2)
+        return decide(self._source, self._each(actions))
 
     def _model(self, purpose: str) -> Exact:
         if self._source.exact is None:
@@ -278,7 +288,7 @@ class Posterior:
     def conflict(self, *, seed: int = 0) -> Conflict:
         """Whether the data are surprising under the prior: a prior predictive p-value."""
         self._model("conflict()")
-        return conflict(self._source, seed)
+        return conflict(self._source, whole_seed(seed))
 
     def sensitivity(
         self, priors: Mapping[str, Any] | None = None, *, powers: Sequence[float] = (0.5, 2.0)
@@ -288,7 +298,7 @@ class Posterior:
         ``priors`` maps a label to ``{variable: pm.Gamma.dist(...)}``; a variable's name may also map to its new prior.
         """
         self._model("sensitivity()")
-        return sensitivity(self._fit, priors or {}, powers)
+        return sensitivity(self._fit, {} if priors is None else priors, powers)
 
     def component_weights(self) -> xr.Dataset:
         """For each variable with a conjugate mixture prior, the posterior weight of each component."""
@@ -332,6 +342,7 @@ class Posterior:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write netCDF that ArviZ opens and ``bayespe.load`` restores. A file is replaced whole or not at all."""
+        path = file_path("path", path)
         write(self._stored(), path)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -374,4 +385,4 @@ def _interleaved(parts: Sequence[Mapping[str, Numbers]]) -> dict[str, Numbers]:
 
 def _result(found: Mapping[str, Numbers], quantities: Mapping[str, Quantity], error: bool, leading: Any = None) -> Any:
     estimate = Estimate(found, _layouts(quantities), leading=leading)
-    return estimate if error else estimate.value
+    return estimate if flag("error", error) else estimate.value

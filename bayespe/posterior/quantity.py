@@ -1,13 +1,14 @@
 """What can be estimated: a variable, a Deterministic, or a user's function of them."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from bayespe.arguments import real_array, refusal
 from bayespe.errors import InputError
+from bayespe.functions import VARIADIC, by_name, parameters_of
 from bayespe.labels import Layout, layout_of
 from bayespe.laws.joint import Points
 from bayespe.model.graph import Node
@@ -80,10 +81,14 @@ def arguments_of(
     label: str, function: Callable[..., Any], known: Mapping[str, Any], only: str | None = None
 ) -> dict[str, str]:
     """The variable for each of a function's arguments. A nested model's ``a::b`` answers to ``b`` and ``a__b``."""
-    parameters = list(inspect.signature(function).parameters.values())
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return {name: name for name in known}
-    required, found = [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_POSITIONAL], {}
+    if type(function).__module__.startswith("pytensor."):
+        raise InputError(f"{label} is PyTensor's {function}, which builds a graph. Use NumPy's function instead.")
+    parameters = parameters_of(function)
+    required, found = [p.name for p in parameters if p.default is p.empty and p.kind not in VARIADIC], {}
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    if not required and not takes_all:
+        # Such as float and max, which can be called with nothing, but are not meant as constants.
+        required = [p.name for p in parameters[:1] if p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL)]
     for argument in required:
         matches = (
             [argument]
@@ -91,27 +96,34 @@ def arguments_of(
             else [n for n in known if argument in (n.rpartition("::")[2], n.replace("::", "__"))]
         )
         if len(matches) != 1 and not (only and len(required) == 1):
-            raise InputError(f"'{label}' takes '{argument}', but the variables are: {', '.join(known)}.")
+            raise InputError(
+                f"{label} takes '{argument}', but the variables are: {', '.join(known)}. Name its arguments after "
+                "them, with a lambda if need be."
+            )
         found[argument] = matches[0] if len(matches) == 1 else str(only)
-    return found
+    return {name: name for name in known} if takes_all and set(required) <= set(known) else found
 
 
-def batched(function: Callable[..., Any], examples: Mapping[str, Array]) -> tuple[Callable[..., Array], Array]:
+def batched(
+    label: str, function: Callable[[Mapping[str, Any]], Any], examples: Mapping[str, Array]
+) -> tuple[Callable[..., Array], Array]:
     """A function of one draw, made to take arrays whose last axis runs over draws; and its values for the examples.
 
     It is called on whole arrays only if that is seen to give the same as calling it draw by draw.
     """
 
-    def call(arrays: Mapping[str, Any]) -> Array:
-        positional = inspect.signature(function).parameters
-        by_place = any(p.kind is p.POSITIONAL_ONLY for p in positional.values())
-        return np.asarray(function(*arrays.values()) if by_place else function(**arrays))
+    def checked(result: Any) -> Array:
+        return real_array(f"The result of {label}", result, "real numbers, of the same shape each time")
+
+    # Copies, because a function may work in place.
+    def call(arrays: Mapping[str, Array]) -> Array:
+        return checked(function({key: x.copy() for key, x in arrays.items()}))
 
     def looped(arrays: Mapping[str, Array]) -> Array:
         count = next(iter(arrays.values())).shape[-1]
-        return np.stack(
-            [np.asarray(function(**{k: x[..., i][()] for k, x in arrays.items()})) for i in range(count)], axis=-1
-        )
+        results = [function({key: x[..., i].copy()[()] for key, x in arrays.items()}) for i in range(count)]
+        checked(results[0])  # By itself, so that the message shows what was returned.
+        return np.moveaxis(checked(results), 0, -1)
 
     def leading(arrays: Mapping[str, Array]) -> Array:
         return np.moveaxis(call({key: np.moveaxis(x, -1, 0) for key, x in arrays.items()}), 0, -1)
@@ -133,9 +145,13 @@ def of_function(
 ) -> Quantity:
     """A function whose arguments are named after variables, or a constant."""
     free = [name for name, quantity in known.items() if quantity.variable]
-    names = arguments_of(label, function, known, free[0] if len(free) == 1 else None) if callable(function) else {}
+    title = f"the function '{label}'"
+    names = arguments_of(title, function, known, free[0] if len(free) == 1 else None) if callable(function) else {}
     if not names:
-        value = np.asarray(function() if callable(function) else function, float)
+        wanted = "a variable's name, a function of variables, or real numbers"
+        value = real_array(f"'{label}'", function() if callable(function) else function, wanted).astype(float)
+        if np.isnan(value).any() or not value.size:
+            raise refusal(f"'{label}'", wanted, value.tolist())
         return Quantity(
             layout=Layout.plain(label, value.shape),
             needs=frozenset(),
@@ -151,9 +167,9 @@ def of_function(
             for argument, name in names.items()
         }
 
-    run, values = batched(function, inputs(examples(needs)))
-    if values.dtype.kind not in "biuf":
-        raise InputError(f"'{label}' must return numbers, but it returned values of type {values.dtype}.")
+    run, values = batched(title, by_name(function), inputs(examples(needs)))
+    if not values.size:
+        raise InputError(f"The result of {title} is empty. It must have at least one number.")
     shape = values.shape[:-1]
     layout = next(
         (known[name].layout for name in names.values() if known[name].layout.shape == shape), Layout.plain(label, shape)

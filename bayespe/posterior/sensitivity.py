@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import special
 
+from bayespe.arguments import labelled, number_list, refusal
 from bayespe.errors import InputError, ModelError
+from bayespe.functions import check_function
 from bayespe.inference.exact import Exact
 from bayespe.inference.quadrature import FULL, QUICK
 from bayespe.inference.sampling import Request
@@ -72,18 +74,7 @@ def sensitivity(fit: Fit, priors: Mapping[str, Any], powers: Sequence[float]) ->
 
     assert fit.source.exact is not None
     spec = fit.source.exact.spec
-    if not all(0 < power < np.inf for power in powers):
-        raise InputError(f"Powers must be positive, not {list(powers)}.")
-    variants = {f"power {power:g}": powered(spec, power) for power in powers}
-    for label, swap in priors.items():
-        swaps = (
-            swap
-            if isinstance(swap, Mapping)
-            else {label if label in spec.parameters or len(spec.parameters) > 1 else next(iter(spec.parameters)): swap}
-        )
-        variants[label] = spec
-        for name, prior in swaps.items():
-            variants[label] = with_prior(variants[label], name, prior)
+    variants = _variants(spec, priors, powers)
     names = [
         name
         for name, quantity in fit.source.quantities.items()
@@ -118,6 +109,30 @@ def sensitivity(fit: Fit, priors: Mapping[str, Any], powers: Sequence[float]) ->
         )
         table.insert(len(table.columns) - 2, "shift", moved / width)
     return Sensitivity(pd.concat(tables, names=["prior", "parameter"]))
+
+
+def _variants(spec: Spec, priors: Mapping[str, Any], powers: Sequence[float]) -> dict[str, Spec]:
+    exponents = number_list("powers", powers, "finite numbers above 0", lambda x: (x > 0) & (x < np.inf))
+    variants = {f"power {power:g}": powered(spec, power) for power in exponents.tolist()}
+    for label, swap in labelled("priors", priors, "a dict of labels, each mapped to {variable: prior}", 0).items():
+        if label == "original" or label in variants:
+            raise InputError(f"The label '{label}' in priors is that of another row of the table. Choose another.")
+        if not isinstance(swap, Mapping):
+            swap = {label if len(spec.parameters) > 1 else next(iter(spec.parameters)): swap}
+        variants[label] = spec
+        for name, prior in labelled(f"priors[{label!r}]", swap, "a dict of variables, each mapped to a prior").items():
+            _check_prior(name, prior)
+            variants[label] = with_prior(variants[label], name, prior)
+    return variants
+
+
+def _check_prior(name: str, prior: Any) -> None:
+    title, wanted = f"The new prior of '{name}'", "a distribution such as pm.Gamma.dist(2, 1), or a function of a name"
+    if hasattr(prior, "owner"):
+        if prior.owner is None or not hasattr(prior.owner.op, "ndim_supp"):
+            raise refusal(title, wanted, prior)
+    elif isinstance(prior, type) or not getattr(prior, "is_frozen", hasattr(prior, "to_pymc")):
+        check_function(title, prior, 1, wanted)
 
 
 def _solved(fit: Fit, spec: Spec) -> Source:

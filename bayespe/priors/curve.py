@@ -12,12 +12,15 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import rv_size_is_none
 
+from bayespe.arguments import ends, flag, real_array, refusal
 from bayespe.errors import InputError
+from bayespe.functions import Elementwise, check_function
 from bayespe.laws.density import Density
-from bayespe.numbers import Array, on_arrays
+from bayespe.numbers import Array
 from bayespe.numerics.continuous import ContinuousTable
 from bayespe.numerics.line import FAR, Line, from_real, inside, to_real
 from bayespe.numerics.tabulate import tabulate
+from bayespe.priors.declaring import check_declaration, passing_on
 
 type LogDensity = Callable[[Array], Array]
 
@@ -45,21 +48,22 @@ def from_density(
     **kwargs
         Go to PyMC, as ``dims`` does.
     """
+    check_declaration(name, kwargs)
+    (low, high), log = ends("(lower, upper)", (lower, upper)), flag("log", log)
+    if isinstance(f, type) or not getattr(f, "is_frozen", True) or getattr(f, "numargs", 0):
+        raise refusal("f", "a distribution that has been given its parameters", f)
     if hasattr(f, "to_pymc") and lower is None and upper is None:
-        return f.to_pymc(name, **kwargs)
+        with passing_on(name, kwargs):
+            return f.to_pymc(name, **kwargs)
     if hasattr(f, "logpdf"):
-        low, high = f.support() if callable(f.support) else f.support
-        f, log, lower, upper = (
-            f.logpdf,
-            True,
-            low if lower is None else max(low, lower),
-            high if upper is None else min(high, upper),
-        )
-    low, high = -np.inf if lower is None else float(lower), np.inf if upper is None else float(upper)
+        support = getattr(f, "support", None)
+        first, last = ends("the support of f", support() if callable(support) else support)
+        f, log, low, high = f.logpdf, True, max(low, first), min(high, last)
     if not low < high:
-        raise InputError(f"The prior of '{name}' needs lower < upper, not {lower} and {upper}.")
+        raise InputError(f"The prior of '{name}' needs lower < upper, not {low} and {high}.")
     if not callable(f):
         return _from_table(name, f, low, high, log, kwargs)
+    check_function("f", f, 1, "a function of one value")
     with np.errstate(all="ignore"):
         curve, low, high = _with_tails(_log_of(name, f, log), low, high)
         law = _law(name, curve, low, high)
@@ -67,37 +71,45 @@ def from_density(
     median = float(law.centre()[0] if not low < law.quantile(0.5).value[0] < high else law.quantile(0.5).value[0])
     start = median if np.isfinite(curve(np.array([median]))[0]) else float(law.centre()[0])
     bounds = [None if np.isinf(end) else end for end in (low, high)]
-    return pm.CustomDist(
-        name,
-        logp=logp,
-        dtype="float64",
-        random=lambda rng=None, size=None: law.ppf(np.asarray(rng.random(size)), np.zeros((), int)),
-        support_point=lambda rv, size: pt.full(() if rv_size_is_none(size) else size, start),
-        default_transform=pm.distributions.transforms.Interval(*bounds) if bounds != [None, None] else None,
-        **kwargs,
-    )
+    with passing_on(name, kwargs):
+        return pm.CustomDist(
+            name,
+            logp=logp,
+            dtype="float64",
+            random=lambda rng=None, size=None: law.ppf(np.asarray(rng.random(size)), np.zeros((), int)),
+            support_point=lambda rv, size: pt.full(() if rv_size_is_none(size) else size, start),
+            default_transform=pm.distributions.transforms.Interval(*bounds) if bounds != [None, None] else None,
+            **kwargs,
+        )
 
 
 def _from_table(name: str, table: Any, low: float, high: float, log: bool, kwargs: dict[str, Any]) -> Any:
-    values = np.array([table.index, table.values] if hasattr(table, "to_frame") else table, float)
+    wanted = "a function, a table of numbers, or a continuous distribution of SciPy's or PreliZ's"
+    values = real_array("f", [table.index, table.values] if hasattr(table, "to_frame") else table, wanted).astype(float)
     if values.ndim == 1 and np.isfinite(high - low):
         values = np.stack([np.linspace(low, high, len(values)), values])
     values = values.T if values.ndim == 2 and len(values) != 2 else values
     if values.ndim != 2 or len(values) != 2 or values.shape[1] < 2:
         raise InputError(f"A table for '{name}' is a pair (x, density), or densities together with lower and upper.")
     x, y = values[:, np.argsort(values[0])]
-    y = np.exp(y - y.max()) if log else y
+    y = np.exp(y - y.max()) if log and np.isfinite(y.max()) else y
     if not np.isfinite([x, y]).all() or (y < 0).any() or not y.any() or not (np.diff(x) > 0).all():
         raise InputError(
             f"The table for '{name}' needs distinct points, and finite densities that are not negative or all zero."
         )
     knots = np.unique(np.clip(x, low, high))
-    return pm.Interpolated(name, x_points=knots, pdf_points=np.interp(knots, x, y), **kwargs)
+    heights = np.interp(knots, x, y)
+    if len(knots) < 2 or not heights.any():
+        raise InputError(f"The table for '{name}' has no mass between lower={low} and upper={high}. Widen them.")
+    with passing_on(name, kwargs):
+        return pm.Interpolated(name, x_points=knots, pdf_points=heights, **kwargs)
 
 
 def _log_of(name: str, f: Callable[..., Any], log: bool) -> LogDensity:
+    density = Elementwise("f", f)
+
     def curve(x: Array) -> Array:
-        values = on_arrays(f, x)
+        values = density(x)
         if not log and (negative := values < -1e-12 * np.nanmax(np.abs(values), initial=0)).any():
             raise InputError(
                 f"The density of '{name}' is negative at {x[negative][0]:g}. Give its support, or log=True for a log "
@@ -134,7 +146,7 @@ def _with_tails(curve: LogDensity, low: float, high: float) -> tuple[LogDensity,
     values = curve(grid)
     if not len(alive := np.flatnonzero(values > -np.inf)):
         return curve, low, high
-    peak, ends, tails = grid[values.argmax()], [low, high], []
+    peak, limits, tails = grid[values.argmax()], [low, high], []
     for side, (inner, outer) in enumerate(((alive[0], alive[0] - 1), (alive[-1], alive[-1] + 1))):
         if not 0 <= outer < len(grid):
             continue
@@ -144,9 +156,9 @@ def _with_tails(curve: LogDensity, low: float, high: float) -> tuple[LogDensity,
             last, beyond = (middle, beyond) if curve(np.array([middle]))[0] > -np.inf else (last, middle)
             if np.nextafter(last, beyond) == beyond:
                 break
-        near_bound = np.isfinite(ends[side]) and abs(last - ends[side]) < abs(last - peak)
+        near_bound = np.isfinite(limits[side]) and abs(last - limits[side]) < abs(last - peak)
         if curve(np.array([last]))[0] > _UNDERFLOW and curve(np.array([last]))[0] > values.max() - 150:
-            ends[side] = 0.0 if abs(beyond) < 1e-200 else beyond
+            limits[side] = 0.0 if abs(beyond) < 1e-200 else beyond
         else:
             tails.append(
                 (
@@ -155,10 +167,10 @@ def _with_tails(curve: LogDensity, low: float, high: float) -> tuple[LogDensity,
                     _trend(
                         curve,
                         last,
-                        ends[side]
+                        limits[side]
                         if near_bound
-                        else ends[1 - side]
-                        if np.isfinite(ends[1 - side]) and abs(ends[1 - side] - peak) < abs(last - peak)
+                        else limits[1 - side]
+                        if np.isfinite(limits[1 - side]) and abs(limits[1 - side] - peak) < abs(last - peak)
                         else peak,
                         near_bound,
                     ),
@@ -171,7 +183,7 @@ def _with_tails(curve: LogDensity, low: float, high: float) -> tuple[LogDensity,
             result = np.where(side * (x - last) > 0, trend(x), result)
         return result
 
-    return continued, ends[0], ends[1]
+    return continued, limits[0], limits[1]
 
 
 def _trend(curve: LogDensity, last: float, anchor: float, toward_anchor: bool) -> LogDensity:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bayespe.arguments import some_of
 from bayespe.errors import InputError, ModelError, Unavailable
 from bayespe.inference.chart import trusted_range
 from bayespe.inference.exact import Exact
@@ -54,7 +55,8 @@ def empirical_bayes(
     exact posterior.
     """
     spec = read(model, data)
-    names = list(hyperparameters or [name for name in spec.parameters if not spec.shape(name)])
+    scalars = [name for name in spec.parameters if not spec.shape(name)]
+    names = scalars if hyperparameters is None else some_of("hyperparameters", hyperparameters, spec.parameters)
     if not names or not set(names) < set(spec.parameters) or sum(map(spec.size, names)) > _MOST_HYPERPARAMETERS:
         raise InputError(
             f"Name up to {_MOST_HYPERPARAMETERS} hyperparameters among {', '.join(spec.parameters)}, leaving the "

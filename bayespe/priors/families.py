@@ -8,6 +8,7 @@ import numpy as np
 import pymc as pm
 from scipy import stats
 
+from bayespe.arguments import refusal
 from bayespe.errors import InputError
 from bayespe.numbers import Array
 
@@ -88,9 +89,7 @@ def family_named(family: Any, values: Array) -> Family:
     """``family`` is a name, or a class or an instance of PyMC's or PreliZ's."""
     name = family if isinstance(family, str) else getattr(family, "__name__", type(family).__name__)
     if (found := FAMILIES.get(name.lower().replace("_", ""))) is None:
-        raise InputError(
-            f"'{name}' is not a family that can be fitted. These are: {', '.join(f.name for f in FAMILIES.values())}."
-        )
+        raise refusal("family", f"one of {', '.join(f.name for f in FAMILIES.values())}", family)
     if len(outside := values[(values <= found.support[0]) | (values >= found.support[1])]):
         raise InputError(f"{outside[0]:g} is outside the support of a {found.name}, which is {found.support}.")
     return found
@@ -138,5 +137,5 @@ def worth(family: Family, mean: float, variance: float) -> float | None:
 def report(variable: Any) -> Report:
     """What ``from_quantiles`` or ``from_samples`` fitted for this variable."""
     if (found := getattr(getattr(variable, "tag", None), "bayespe_report", None)) is None:
-        raise InputError(f"{variable!r} did not come from from_quantiles or from_samples.")
+        raise refusal("variable", "what from_quantiles or from_samples returned", variable)
     return found

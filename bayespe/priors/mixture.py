@@ -6,8 +6,10 @@ import numpy as np
 import pymc as pm
 from scipy import optimize, special
 
+from bayespe.arguments import number, real_array, whole_number
 from bayespe.errors import InputError
 from bayespe.numbers import Array
+from bayespe.priors.declaring import check_declaration, passing_on
 from bayespe.priors.families import Family, Report, family_named, worth
 
 _CONJUGATE = ("Beta", "Gamma", "InverseGamma", "Normal")
@@ -32,14 +34,15 @@ def from_samples(
     ``report(variable)`` gives the components and the prior's worth in observations, and
     ``Posterior.component_weights()`` their weights after the data.
     """
-    x = np.sort(np.asarray(samples, float).ravel())
+    check_declaration(name, kwargs)
+    x = np.sort(real_array("samples", samples).astype(float).ravel())
     if len(x) < 3 or not np.isfinite(x).all() or x[0] == x[-1]:
         raise InputError(f"The prior of '{name}' needs at least three finite samples that are not all equal.")
-    if not 0 <= robust < 1 or max_components < 1:
-        raise InputError(
-            f"robust is a weight from 0 up to 1, and max_components is at least 1; not {robust} and {max_components}."
-        )
-    chosen = family_named(family or ("normal" if x[0] <= 0 else "beta" if x[-1] < 1 else "gamma"), x)
+    robust = number("robust", robust, "a weight of at least 0 and below 1", lambda weight: 0 <= weight < 1)
+    max_components = whole_number("max_components", max_components, 1)
+    chosen = family_named(
+        ("normal" if x[0] <= 0 else "beta" if x[-1] < 1 else "gamma") if family is None else family, x
+    )
     if chosen.name not in _CONJUGATE:
         raise InputError(f"A mixture's family is one of {', '.join(_CONJUGATE)}, not {chosen.name}.")
     # Evenly spaced order statistics stand for a large sample.
@@ -58,10 +61,11 @@ def from_samples(
     components = tuple(
         dict(zip(chosen.parameters, map(float, pair), strict=True)) for pair in zip(first, second, strict=True)
     )
-    if len(components) == 1:
-        variable = chosen.pymc(name, **components[0], **kwargs)
-    else:
-        variable = pm.Mixture(name, weights, [chosen.pymc.dist(**component) for component in components], **kwargs)
+    with passing_on(name, kwargs):
+        if len(components) == 1:
+            variable = chosen.pymc(name, **components[0], **kwargs)
+        else:
+            variable = pm.Mixture(name, weights, [chosen.pymc.dist(**component) for component in components], **kwargs)
     variable.tag.bayespe_report = Report(
         family=chosen.name,
         components=components,

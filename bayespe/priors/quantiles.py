@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
-from bayespe.errors import InputError
+from bayespe.arguments import number_list, probabilities, refusal
+from bayespe.priors.declaring import check_declaration, passing_on
 from bayespe.priors.families import Report, family_named, worth
 
 
@@ -26,14 +27,15 @@ def from_quantiles(name: str, quantiles: Mapping[float, float], family: Any = No
 
     ``report(variable)`` gives the parameters and the quantiles achieved.
     """
+    check_declaration(name, kwargs)
     if not isinstance(quantiles, Mapping) or len(quantiles) < 2:
-        raise InputError(f"The prior of '{name}' needs at least two quantiles, as in {{0.05: 1.0, 0.95: 9.0}}.")
-    q, x = np.array(sorted(quantiles.items()), float).T
-    if not ((q > 0) & (q < 1)).all() or not (np.diff(x) > 0).all() or not np.isfinite(x).all():
-        raise InputError(
-            f"The quantiles of '{name}' need probabilities between 0 and 1, and finite values that rise with them."
-        )
-    chosen = family_named(family or ("gamma" if (x > 0).all() else "normal"), x)
+        raise refusal("quantiles", "a dict of at least two quantiles, such as {0.05: 1.0, 0.95: 9.0}", quantiles)
+    q = probabilities("The keys of quantiles", list(quantiles))
+    x = number_list("The values of quantiles", list(quantiles.values()), "finite numbers", np.isfinite)
+    q, x = np.sort(q), x[np.argsort(q)]
+    if not (np.diff(x) > 0).all():
+        raise refusal("The values of quantiles", "numbers that rise with their probabilities", quantiles)
+    chosen = family_named(("gamma" if (x > 0).all() else "normal") if family is None else family, x)
     # PreliZ's own searches start from fixed values and fail in small units; this one is free of units.
     width, centre = np.polyfit(special.ndtri(q), chosen.link(x), 1)
 
@@ -60,6 +62,7 @@ def from_quantiles(name: str, quantiles: Mapping[float, float], family: Any = No
     )
     if np.abs(law.cdf(x) - q).max() > 0.02:
         warnings.warn(f"No {chosen.name} has the quantiles stated for '{name}'. The nearest is {found}", stacklevel=2)
-    variable = chosen.pymc(name, **parameters, **kwargs)
+    with passing_on(name, kwargs):
+        variable = chosen.pymc(name, **parameters, **kwargs)
     variable.tag.bayespe_report = found
     return variable

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bayespe.arguments import real_array
 from bayespe.errors import InputError
 from bayespe.inference.exact import Exact
 from bayespe.labels import layout_of
@@ -56,10 +57,7 @@ def _checked(name: str, values: Any, spec: Spec) -> Array:
                 and len(set(labels)) == len(labels)
             ):
                 values = values.isel({dim: [list(map(str, values[dim].values)).index(str(label)) for label in labels]})
-    try:
-        x = np.asarray(values, float)
-    except (TypeError, ValueError):
-        raise InputError(f"The draws of '{name}' are not an array of numbers.") from None
+    x = real_array(f"The draws of '{name}'", values).astype(float, copy=False)
     if x.ndim != len(shape) + 2 or x.shape[2:] != shape or x.shape[1] < _FEWEST_DRAWS or not len(x):
         wanted = ", ".join(["chain", "draw", *map(str, shape)])
         raise InputError(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import special
 
-from bayespe.errors import InputError
+from bayespe.arguments import probability
 from bayespe.inference.exact import Exact
 from bayespe.labels import Layout, layout_of
 from bayespe.laws.density import Density
@@ -80,8 +80,7 @@ def testable(exact: Exact) -> dict[str, Density]:
 
 
 def check_alpha(alpha: float) -> None:
-    if not 0 < alpha < 1:
-        raise InputError(f"alpha must lie strictly between 0 and 1, not {alpha}.")
+    probability("alpha", alpha)
 
 
 @np.errstate(all="ignore")
