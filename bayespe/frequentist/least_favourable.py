@@ -3,6 +3,7 @@
 The worst risk over a grid is softened into a log-sum-exp, which Newton's method minimises over the rule's values. The
 softmax weights are then a prior to which the rule is Bayes, and the softening is taken away by degrees. The bounds
 that are reported rest on none of this: they are that prior's Bayes risk and that rule's worst risk, on finer grids.
+They have those grids' error, so they can cross, and are then reported as they are.
 """
 
 from collections.abc import Mapping
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 _GRID = 401
 _MOST_NODES = 3000
+#: The softened worst risk exceeds the true one by about the risk over the sharpness.
+_SHARPNESS = 10.0 ** np.arange(0.5, 7.1, 0.5)
 
 
 class MinimaxRule:
@@ -72,8 +75,11 @@ class Minimax:
     def __repr__(self) -> str:
         atoms = ", ".join(f"{weight:.4g} at {value:.4g}" for value, weight in self.prior.items())
         prior = atoms if len(self.prior) <= 12 else f"spread over {len(self.prior)} points"
-        caveat = "" if self.converged else " (the bounds did not meet)"
-        return f"Minimax risk between {self.lower:.8g} and {self.upper:.8g}{caveat}\nLeast favourable prior: {prior}"
+        risk = f"Minimax risk between {self.lower:.8g} and {self.upper:.8g}"
+        if self.lower > self.upper:
+            risk += f" (the bounds cross by {self.lower - self.upper:.2g}, so their numerical error is at least that)"
+        caveat = "" if self.converged else "\nThe bounds did not meet to within the tolerance."
+        return f"{risk}{caveat}\nLeast favourable prior: {prior}"
 
 
 @np.errstate(all="ignore")
@@ -121,9 +127,9 @@ def minimax(
     if not 0 < unit < np.inf:
         raise Unavailable(f"The loss is infinite or undefined somewhere on ({low}, {high}). Narrow the bounds.")
     lower, upper, rule, prior = -np.inf, np.inf, MinimaxRule(statistic, nodes, actions), (theta, theta)
-    for sharpness in 10.0 ** np.arange(0.5, 7.1, 0.5):
+    for sharpness in _SHARPNESS:
         actions, weights = _soft_minimax(loss, theta, chance, actions, sharpness / unit)
-        if sharpness < 0.02 / tolerance:
+        if sharpness < min(0.02 / tolerance, _SHARPNESS[-1]):
             continue
         candidate = MinimaxRule(statistic, nodes, actions)
         if (worst := _risks(loss, dense, dense_chance, candidate.of_statistic(fine[0])).max()) < upper:
@@ -140,9 +146,9 @@ def minimax(
     return Minimax(
         rule=rule,
         prior=series,
-        lower=float(min(lower, upper)),
+        lower=float(lower),
         upper=float(upper),
-        converged=bool(upper - lower <= tolerance * upper),
+        converged=bool(abs(upper - lower) <= tolerance * upper < np.inf),
     )
 
 
