@@ -1,12 +1,8 @@
 """The calls that make a Posterior, and the test of anyone's draws."""
 
-from collections.abc import Mapping
 from os import PathLike
-from typing import Any
 
-import numpy as np
-
-from bayespe.arguments import file_path, probability
+from bayespe.arguments import Data, Model, Seed, file_path, probability
 from bayespe.errors import InputError, NoExactPosterior
 from bayespe.inference.exact import Exact
 from bayespe.inference.sampling import Request, whole_seed
@@ -14,17 +10,17 @@ from bayespe.model.read import read
 from bayespe.posterior import storage
 from bayespe.posterior.posterior import Posterior
 from bayespe.posterior.solve import ALPHA, solve
-from bayespe.validation.draws import arrange
+from bayespe.validation.draws import DrawsLike, arrange
 from bayespe.validation.verdict import Validation, judge
 
 
 def fit(
-    model: Any = None,
+    model: Model | None = None,
     *,
-    data: Mapping[str, Any] | None = None,
+    data: Data | None = None,
     draws: int = 1000,
     chains: int = 4,
-    seed: int | np.random.Generator | None = None,
+    seed: Seed = None,
     precision: float | None = None,
     progress: bool = True,
 ) -> Posterior:
@@ -38,12 +34,17 @@ def fit(
         Replaces observed values or pm.Data by name. The length may differ, and NaN means missing.
     draws, chains : int
         The draws kept from each chain, and the number of chains.
-    seed : int, optional
+    seed : int or numpy.random.Generator, optional
         The same seed gives the same numbers.
     precision : float, optional
         Sample on until the error of every mean and median is below this fraction of the posterior sd.
     progress : bool
         Show a bar once sampling has taken a second.
+
+    Returns
+    -------
+    Posterior
+        With the draws, their diagnostics and their validation.
 
     Raises
     ------
@@ -54,8 +55,20 @@ def fit(
     return Posterior(solve(read(model, data), request))
 
 
-def exact(model: Any = None, *, data: Mapping[str, Any] | None = None) -> Posterior:
+def exact(model: Model | None = None, *, data: Data | None = None) -> Posterior:
     """The posterior in closed form, or else by quadrature over blocks of up to three parameters.
+
+    Parameters
+    ----------
+    model : pm.Model, optional
+        By default, that of the enclosing ``with``.
+    data : dict, optional
+        Replaces observed values or pm.Data by name.
+
+    Returns
+    -------
+    Posterior
+        No chains are run for it.
 
     Raises
     ------
@@ -67,7 +80,7 @@ def exact(model: Any = None, *, data: Mapping[str, Any] | None = None) -> Poster
     return Posterior(solve(read(model, data), None))
 
 
-def exact_for_validation(model: Any, data: Mapping[str, Any] | None = None) -> Exact:
+def exact_for_validation(model: Model | Posterior | None, data: Data | None = None) -> Exact:
     solved = model._model("Validation") if isinstance(model, Posterior) else Exact(read(model, data))
     try:
         return solved.require_complete()
@@ -78,18 +91,25 @@ def exact_for_validation(model: Any, data: Mapping[str, Any] | None = None) -> E
 
 
 def validate(
-    draws: Any, model: Any = None, *, alpha: float = ALPHA, data: Mapping[str, Any] | None = None
+    draws: DrawsLike, model: Model | Posterior | None = None, *, alpha: float = ALPHA, data: Data | None = None
 ) -> Validation:
     """Test anyone's draws against the exact posterior, allowing for autocorrelation.
 
     Parameters
     ----------
-    draws : DataTree, Dataset or dict
+    draws : DataTree, Dataset, dict or Posterior
         Each free variable as an array of shape (chain, draw, ...).
     model : pm.Model or Posterior
         Passing the result of ``exact`` saves solving the model again.
     alpha : float
         The chance that correct draws fail, over all the tests together.
+    data : dict, optional
+        Replaces a pm.Model's observed values or pm.Data by name.
+
+    Returns
+    -------
+    Validation
+        The verdict, and what is off.
     """
     alpha = probability("alpha", alpha)
     if isinstance(model, Posterior) and data is not None:
@@ -99,5 +119,16 @@ def validate(
 
 
 def load(path: str | PathLike[str]) -> Posterior:
-    """Restore a saved Posterior."""
+    """Restore a saved Posterior.
+
+    Parameters
+    ----------
+    path : str or Path
+        A file that ``Posterior.save`` wrote.
+
+    Returns
+    -------
+    Posterior
+        It has no model, so the methods that need one raise Unavailable.
+    """
     return Posterior(storage.read(file_path("path", path)))

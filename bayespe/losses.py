@@ -30,17 +30,53 @@ class Loss(ABC):
     convex = True
 
     @abstractmethod
-    def __call__(self, theta: Any, action: Any) -> Any: ...
+    def __call__(self, theta: Array, action: Array) -> Array: ...
 
     def action(self, law: Law) -> Numbers | None:
-        """The Bayes action by formula, or None to have the expected loss minimised."""
+        """The Bayes action by formula.
+
+        Parameters
+        ----------
+        law : Law
+            The marginal posterior of each element.
+
+        Returns
+        -------
+        Numbers or None
+            None has the expected loss minimised instead.
+        """
         return None
 
     def corners(self, action: Array) -> Array:
-        """The values of theta at which the loss is not smooth, a row for each action."""
+        """The values of theta at which the loss is not smooth.
+
+        Parameters
+        ----------
+        action : array
+            An action for each element.
+
+        Returns
+        -------
+        array
+            A row for each action.
+        """
         return action[:, None]
 
     def expected(self, law: Law, action: Array) -> Numbers:
+        """The posterior expected loss.
+
+        Parameters
+        ----------
+        law : Law
+            The marginal posterior of each element.
+        action : array
+            An action for each element.
+
+        Returns
+        -------
+        Numbers
+            Its value, error and status for each element.
+        """
         return law.expect(lambda theta, element: self(theta, action[element]), self.corners(action))
 
 
@@ -54,7 +90,7 @@ def _check_field(loss: Loss, field: str, wanted: str, holds: Callable[[Array], A
 class Squared(Loss):
     """(action - theta)**2. The Bayes action is the mean."""
 
-    def __call__(self, theta: Any, action: Any) -> Any:
+    def __call__(self, theta: Array, action: Array) -> Array:
         return (action - theta) ** 2
 
     def action(self, law: Law) -> Numbers:
@@ -73,7 +109,7 @@ class Squared(Loss):
 class Absolute(Loss):
     """abs(action - theta). The Bayes action is the median."""
 
-    def __call__(self, theta: Any, action: Any) -> Any:
+    def __call__(self, theta: Array, action: Array) -> Array:
         return np.abs(action - theta)
 
     def action(self, law: Law) -> Numbers:
@@ -82,7 +118,13 @@ class Absolute(Loss):
 
 @dataclass(frozen=True, slots=True)
 class ZeroOne(Loss):
-    """0 within ``tolerance`` of theta, else 1. With no tolerance the action is the MAP."""
+    """0 within ``tolerance`` of theta, else 1. With no tolerance the action is the MAP.
+
+    Parameters
+    ----------
+    tolerance : float
+        Half the width of the window, at least 0.
+    """
 
     tolerance: float = 0.0
     convex = False
@@ -90,7 +132,7 @@ class ZeroOne(Loss):
     def __post_init__(self) -> None:
         _check_field(self, "tolerance", "a finite number of at least 0", lambda x: 0 <= x < np.inf)
 
-    def __call__(self, theta: Any, action: Any) -> Any:
+    def __call__(self, theta: Array, action: Array) -> Array:
         return (np.abs(action - theta) > self.tolerance) * 1.0
 
     def corners(self, action: Array) -> Array:
@@ -99,14 +141,20 @@ class ZeroOne(Loss):
 
 @dataclass(frozen=True, slots=True)
 class Pinball(Loss):
-    """q for each unit too little, and 1 - q for each unit too much. The Bayes action is the q quantile."""
+    """q for each unit too little, and 1 - q for each unit too much. The Bayes action is the q quantile.
+
+    Parameters
+    ----------
+    q : float
+        Strictly between 0 and 1.
+    """
 
     q: float
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "q", probability("The q of Pinball", self.q))
 
-    def __call__(self, theta: Any, action: Any) -> Any:
+    def __call__(self, theta: Array, action: Array) -> Array:
         return np.maximum(self.q * (theta - action), (1 - self.q) * (action - theta))
 
     def action(self, law: Law) -> Numbers:
@@ -115,14 +163,20 @@ class Pinball(Loss):
 
 @dataclass(frozen=True, slots=True)
 class Linex(Loss):
-    """exp(c d) - c d - 1, with d = action - theta. The Bayes action is -log E[exp(-c theta)] / c."""
+    """exp(c d) - c d - 1, with d = action - theta. The Bayes action is -log E[exp(-c theta)] / c.
+
+    Parameters
+    ----------
+    c : float
+        Above 0 it makes too much costlier than too little, and below 0 the reverse.
+    """
 
     c: float
 
     def __post_init__(self) -> None:
         _check_field(self, "c", "a finite number other than 0", lambda x: 0 < abs(x) < np.inf)
 
-    def __call__(self, theta: Any, action: Any) -> Any:
+    def __call__(self, theta: Array, action: Array) -> Array:
         return np.expm1(self.c * (action - theta)) - self.c * (action - theta)
 
     def action(self, law: Law) -> Numbers:
@@ -149,14 +203,20 @@ def _ratio(top: Numbers, bottom: Numbers) -> Numbers:
 
 @dataclass(frozen=True, slots=True)
 class WeightedSquared(Loss):
-    """weight(theta) (action - theta)**2. The Bayes action is E[weight theta] / E[weight]."""
+    """weight(theta) (action - theta)**2. The Bayes action is E[weight theta] / E[weight].
+
+    Parameters
+    ----------
+    weight : function
+        From theta to a positive weight.
+    """
 
     weight: Callable[[Any], ArrayLike]
 
     def __post_init__(self) -> None:
         check_function("weight", self.weight, 1, "a function weight(theta)")
 
-    def __call__(self, theta: Any, action: Any) -> Any:
+    def __call__(self, theta: Array, action: Array) -> Array:
         return Elementwise("weight", self.weight)(theta) * (action - theta) ** 2
 
     def action(self, law: Law) -> Numbers:
@@ -181,7 +241,7 @@ class RelativeSquared(WeightedSquared):
         return "RelativeSquared()"
 
 
-def _inverse_square(theta: Any) -> Any:
+def _inverse_square(theta: Array) -> Array:
     return 1 / np.square(theta * 1.0)
 
 
@@ -189,7 +249,7 @@ def _inverse_square(theta: Any) -> Any:
 class Stein(Loss):
     """Stein's or entropy loss, r - log(r) - 1 with r = action / theta. The Bayes action is 1 / E[1 / theta]."""
 
-    def __call__(self, theta: Any, action: Any) -> Any:
+    def __call__(self, theta: Array, action: Array) -> Array:
         return action / theta - np.log(action / theta) - 1
 
     def action(self, law: Law) -> Numbers:
@@ -200,14 +260,20 @@ class Stein(Loss):
 
 @dataclass(frozen=True, slots=True)
 class Huber(Loss):
-    """d**2 / 2 where abs(d) is at most ``delta``, and linear beyond, with d = action - theta."""
+    """d**2 / 2 where abs(d) is at most ``delta``, and linear beyond, with d = action - theta.
+
+    Parameters
+    ----------
+    delta : float
+        Where the loss turns from quadratic to linear, above 0.
+    """
 
     delta: float = 1.0
 
     def __post_init__(self) -> None:
         _check_field(self, "delta", "a finite number above 0", lambda x: 0 < x < np.inf)
 
-    def __call__(self, theta: Any, action: Any) -> Any:
+    def __call__(self, theta: Array, action: Array) -> Array:
         size = np.abs(action - theta)
         return np.where(size <= self.delta, size**2 / 2, self.delta * (size - self.delta / 2))
 
@@ -220,7 +286,7 @@ class _Function(Loss):
     function: Elementwise
     convex = False
 
-    def __call__(self, theta: Any, action: Any) -> Any:
+    def __call__(self, theta: Array, action: Array) -> Array:
         return self.function(theta, action)
 
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bayespe.arguments import real_array, refusal
 from bayespe.errors import InputError
@@ -14,7 +15,9 @@ from bayespe.inference.launch import launch
 from bayespe.model.compiled import Compiled
 from bayespe.model.unconstrained import Unconstrained
 from bayespe.numbers import Array
-from bayespe.validation.draws import arrange_for
+from bayespe.validation.draws import DrawsLike, arrange_for
+
+type SamplerLike = str | Callable[..., DrawsLike | ArrayLike]
 
 #: What a sampler may ask for, under any of these names.
 _NAMES = {

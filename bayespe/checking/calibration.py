@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pymc as pm
 from scipy import special, stats
 
-from bayespe.arguments import check_executor, flag, probability, whole_number
-from bayespe.checking.adapter import Target
+from bayespe.arguments import Executor, Model, Seed, check_executor, flag, probability, whole_number
+from bayespe.checking.adapter import SamplerLike, Target
 from bayespe.checking.samplers import as_sampler
 from bayespe.errors import InputError, ModelError
 from bayespe.inference.exact import Exact
@@ -25,6 +25,7 @@ from bayespe.progress import progress_bar
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 _NO_QUADRATURE = Effort(0, 0, 1)
 _MOST_RANKS, _FEWEST_RANKS, _FEWEST_SIMULATIONS = 100, 5, 50
@@ -32,23 +33,40 @@ _MOST_RANKS, _FEWEST_RANKS, _FEWEST_SIMULATIONS = 100, 5, 50
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Calibration:
-    #: "passed", "failed" or "inconclusive".
+    """The outcome of simulation-based calibration.
+
+    Attributes
+    ----------
+    verdict : str
+        "passed", "failed" or "inconclusive".
+    p_value, alpha : float
+        The p-value over all quantities and tests together, and the level below which it fails.
+    findings : list of str
+        What is off and by how much, or why nothing can be said.
+    table : DataFrame
+        For each quantity: the bias in posterior sds, the ratio of the sd to the right one, and the p-value.
+    ranks : DataFrame
+        The rank of the truth among the draws, as a number between 0 and 1: a row for each simulation.
+    """
+
     verdict: str
-    #: Family-wise, over all quantities and tests.
     p_value: float
     alpha: float
     findings: list[str]
-    #: For each quantity: the bias in posterior sds, the ratio of the sd to the right one, and the p-value.
     table: "pd.DataFrame"
-    #: The rank of the truth among the draws, as a number between 0 and 1: a row for each simulation.
     ranks: "pd.DataFrame"
 
     def __repr__(self) -> str:
         head = f"Calibration {self.verdict} (p = {self.p_value:.2g}) over {len(self.ranks)} simulations"
         return "\n".join([head, *self.findings, self.table.to_string(max_rows=20, float_format="{:.3g}".format)])
 
-    def plot(self) -> Any:
-        """The ECDF of the ranks less the uniform one. Returns the figure."""
+    def plot(self) -> "Figure":
+        """The ECDF of the ranks less the uniform one.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
         from bayespe.pictures.checks import plot_ecdf
 
         worst = self.table.index.isin(self.table["p_value"].nsmallest(9).index)
@@ -60,20 +78,41 @@ class Calibration:
 
 
 def calibrate(
-    model: Any,
-    sampler: Any = None,
+    model: Model,
+    sampler: SamplerLike | None = None,
     *,
     simulations: int = 300,
     draws: int = 200,
     alpha: float = 0.001,
-    seed: int | None = None,
-    executor: Any = None,
+    seed: Seed = None,
+    executor: Executor | None = None,
     progress: bool = True,
 ) -> Calibration:
     """Check a sampler on a model with no exact posterior: draw parameters and data, fit, and rank the truth.
 
-    ``sampler`` is as for ``check_sampler``; by default it is the NUTS of ``fit``, compiled once. Each simulation has
-    two chains of ``draws``, which are thinned until nearly independent.
+    Parameters
+    ----------
+    model : pm.Model
+        It needs proper priors and an observed variable.
+    sampler : str or function, optional
+        As for ``check_sampler``. By default it is the NUTS of ``fit``, compiled once.
+    simulations : int
+        The data sets to draw and fit. At least 50 are needed to pass.
+    draws : int
+        The draws in each of a simulation's two chains, which are thinned until nearly independent.
+    alpha : float
+        The chance that a correct sampler fails, over all the tests together.
+    seed : int or numpy.random.Generator, optional
+        The same seed gives the same numbers.
+    executor : concurrent.futures.Executor or distributed.Client, optional
+        Spreads the simulations.
+    progress : bool
+        Show a bar.
+
+    Returns
+    -------
+    Calibration
+        The verdict, and the ranks behind it.
     """
     alpha, progress = probability("alpha", alpha), flag("progress", progress)
     simulations, draws = whole_number("simulations", simulations, 1), whole_number("draws", draws, FEWEST_DRAWS)

@@ -1,12 +1,12 @@
 """Maximum likelihood and the method of moments, from the same PyMC model."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bayespe.api import fit
-from bayespe.arguments import one_of
+from bayespe.arguments import Data, Model, Seed, one_of
 from bayespe.errors import ModelError, NoExactPosterior
 from bayespe.frequentist.matching import Matching
 from bayespe.inference.likelihood import error_directions, likelihood_of, maximum
@@ -26,11 +26,22 @@ if TYPE_CHECKING:
 _MOST_DIRECTIONS = 2000
 
 
-def mle(model: Any = None, *, data: Mapping[str, Any] | None = None, potentials: str | None = None) -> Estimate:
+def mle(model: Model | None = None, *, data: Data | None = None, potentials: str | None = None) -> Estimate:
     """The maximum likelihood estimate: the priors are ignored, and their supports kept.
 
-    ``error`` is the standard error from the observed information; it is NaN on a boundary or at a corner. Where a
-    Potential might belong to either part of the model, ``potentials`` must say "prior" or "likelihood".
+    Parameters
+    ----------
+    model : pm.Model, optional
+        By default, that of the enclosing ``with``.
+    data : dict, optional
+        Replaces observed values or pm.Data by name.
+    potentials : {"prior", "likelihood"}, optional
+        The part of the model that a Potential belongs to, where it might be either.
+
+    Returns
+    -------
+    Estimate
+        Its ``error`` is the standard error from the observed information; it is NaN on a boundary or at a corner.
     """
     spec = read(model, data)
     support, likelihood = find_support(spec), _likelihood(spec, potentials)
@@ -38,11 +49,23 @@ def mle(model: Any = None, *, data: Mapping[str, Any] | None = None, potentials:
     return _estimate(spec, found, error_directions(likelihood, support, found))
 
 
-def moments(model: Any = None, *, data: Mapping[str, Any] | None = None, potentials: str | None = None) -> Estimate:
+def moments(model: Model | None = None, *, data: Data | None = None, potentials: str | None = None) -> Estimate:
     """The method-of-moments estimate, for independent observations with one common distribution.
 
-    ``error`` is the standard error by the delta method. The status is "undefined" where the moments do not exist,
-    and "no_solution" where no value in the support matches them.
+    Parameters
+    ----------
+    model : pm.Model, optional
+        By default, that of the enclosing ``with``.
+    data : dict, optional
+        Replaces observed values or pm.Data by name.
+    potentials : {"prior", "likelihood"}, optional
+        The part of the model that a Potential belongs to, where it might be either.
+
+    Returns
+    -------
+    Estimate
+        Its ``error`` is the standard error by the delta method. The status is "undefined" where the moments do not
+        exist, and "no_solution" where no value in the support matches them.
     """
     spec = read(model, data)
     support = find_support(spec)
@@ -96,9 +119,26 @@ def _estimate(
 
 
 def compare_estimators(
-    model: Any = None, *, data: Mapping[str, Any] | None = None, seed: int | None = None, potentials: str | None = None
+    model: Model | None = None, *, data: Data | None = None, seed: Seed = None, potentials: str | None = None
 ) -> "pd.DataFrame":
-    """Moments, MLE, MAP, mean and median in one table. The last column gives the reason for each NaN."""
+    """Moments, MLE, MAP, mean and median in one table.
+
+    Parameters
+    ----------
+    model : pm.Model, optional
+        By default, that of the enclosing ``with``.
+    data : dict, optional
+        Replaces observed values or pm.Data by name.
+    seed : int or numpy.random.Generator, optional
+        For NUTS, which runs only if there is no exact posterior.
+    potentials : {"prior", "likelihood"}, optional
+        The part of the model that a Potential belongs to, where it might be either.
+
+    Returns
+    -------
+    DataFrame
+        A row for each element. The last column gives the reason for each NaN.
+    """
     seed = whole_seed(seed)
     try:
         posterior = Posterior(solve(read(model, data), None))

@@ -8,14 +8,15 @@ They have those grids' error, so they can cross, and are then reported as they a
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import linalg, special
 from scipy.interpolate import PchipInterpolator
 
 from bayespe import losses
-from bayespe.arguments import ends, one_of, probability, real_array, refusal
+from bayespe.arguments import Bounds, Data, Model, ends, one_of, probability, real_array, refusal
 from bayespe.errors import InputError, ModelError, Unavailable
 from bayespe.frequentist.statistic import Statistic, find_statistic
 from bayespe.model.read import read
@@ -43,7 +44,7 @@ class MinimaxRule:
     def of_statistic(self, t: Array) -> Array:
         return self._curve(np.clip(t, self._nodes[0], self._nodes[-1]))
 
-    def __call__(self, *args: Any, **observed: Any) -> Any:
+    def __call__(self, *args: ArrayLike, **observed: ArrayLike) -> Array:
         name, shape = self._statistic.factor.name, self._statistic.shape
         if len(args) + (name in observed) != 1:
             raise InputError(f"The rule takes the values of '{name}', once: write rule(values) or rule({name}=values).")
@@ -63,13 +64,25 @@ class MinimaxRule:
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Minimax:
+    """A minimax rule, and the evidence that it is one.
+
+    Attributes
+    ----------
+    rule : function
+        From one data set's observed values to the estimate. It can be passed to ``risk``.
+    prior : Series
+        The least favourable prior: weights, indexed by the parameter's values.
+    lower, upper : float
+        The Bayes risk of ``prior`` and the worst risk of ``rule``. The minimax risk lies between them, but for the
+        error of the grids that they are computed on. That error can leave ``lower`` above ``upper``.
+    converged : bool
+        Whether they are within the tolerance of each other, on either side.
+    """
+
     rule: MinimaxRule
-    #: The least favourable prior: weights, indexed by the parameter's values.
     prior: "pd.Series"
-    #: The Bayes risk of ``prior`` and the worst risk of ``rule``. The minimax risk lies between them.
     lower: float
     upper: float
-    #: Whether they met to within the tolerance.
     converged: bool
 
     def __repr__(self) -> str:
@@ -84,12 +97,33 @@ class Minimax:
 
 @np.errstate(all="ignore")
 def minimax(
-    model: Any, loss: Any, *, bounds: Any = None, data: Mapping[str, Any] | None = None, tolerance: float = 3e-5
+    model: Model,
+    loss: losses.LossLike,
+    *,
+    bounds: Bounds | Mapping[str, Bounds] | None = None,
+    data: Data | None = None,
+    tolerance: float = 3e-5,
 ) -> Minimax:
     """The rule whose worst risk is least.
 
-    ``bounds`` is (lower, upper), by default the prior's support; the prior is otherwise ignored. The search stops
-    when the two bounds on the risk differ by less than ``tolerance`` times the risk.
+    Parameters
+    ----------
+    model : pm.Model
+        It needs one scalar parameter, with a scalar sufficient statistic.
+    loss : Loss or function
+        One from ``bayespe.losses``, or any function ``loss(theta, action)``.
+    bounds : (lower, upper), optional
+        The range of the parameter and of the actions. An end that is None is that of the prior's support; the prior is
+        otherwise ignored.
+    data : dict, optional
+        Replaces observed values or pm.Data by name.
+    tolerance : float
+        The search stops when the two bounds on the risk differ by less than this fraction of it.
+
+    Returns
+    -------
+    Minimax
+        The rule, the least favourable prior, and the bounds on the risk.
     """
     import pandas as pd
 

@@ -1,14 +1,18 @@
 """Frequentist and Bayes risk."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bayespe import losses
 from bayespe.arguments import (
+    Data,
     Executor,
+    Model,
+    Names,
     Seed,
     check_executor,
     labelled,
@@ -31,24 +35,44 @@ from bayespe.numbers import Array
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
+
+type Rule = str | Callable[..., ArrayLike | Mapping[str, ArrayLike]]
+type Rules = Rule | Sequence[Rule] | Mapping[str, Rule]
 
 _FEWEST_SIMULATIONS = 20
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Risk:
-    """Arrays have an entry for each point, and for several rules a row for each. A Bayes risk has no points."""
+    """The risks of one rule or several.
 
-    value: Any
-    error: Any
-    #: Under squared loss: the bias (for a vector, its length) and the variance. Otherwise None.
-    bias: Any
-    variance: Any
+    Attributes
+    ----------
+    value, error : array or float
+        An entry for each point, and for several rules a row for each. A Bayes risk has no points. The error is a
+        standard error if the risk was simulated, and otherwise an estimate of the numerical error.
+    bias, variance : array or None
+        Under squared loss and at points: the bias (for a vector, its length) and the variance.
+    rules : tuple of str
+        The rules' names.
+    at : dict
+        The true values of each parameter, with the points along the first axis.
+    method : str
+        "sufficient statistic" or "simulation".
+    dominance : tuple
+        Pairs (better, worse): nowhere on the grid worse, and somewhere better, by more than three errors.
+    notes : tuple of str
+        Why any risk is withheld.
+    """
+
+    value: Array | float
+    error: Array | float
+    bias: Array | None
+    variance: Array | None
     rules: tuple[str, ...]
     at: Mapping[str, Array]
-    #: "sufficient statistic" or "simulation".
     method: str
-    #: Pairs (better, worse): nowhere on the grid worse, and somewhere better, by more than three errors.
     dominance: tuple[tuple[str, str], ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -66,6 +90,7 @@ class Risk:
 
     @property
     def table(self) -> "pd.DataFrame":
+        """A row for each point, with each rule's risk and its error."""
         import pandas as pd
 
         columns = {
@@ -84,8 +109,13 @@ class Risk:
         table = self.table.to_string(index=False, max_rows=25, float_format="{:.6g}".format)
         return "\n".join([f"{'Risk' if self.at else 'Bayes risk'} by {self.method}", table, *verdicts, *self.notes])
 
-    def plot(self) -> Any:
-        """The risk curves. Returns the figure."""
+    def plot(self) -> "Figure":
+        """The risk curves.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
         from bayespe.pictures.checks import plot_risk
 
         return plot_risk(self.table, self.rules, self.dominance)
@@ -126,31 +156,44 @@ def _simulation(
 
 
 def risk(
-    model: Any,
-    rule: Any,
-    loss: Any,
+    model: Model,
+    rule: Rules,
+    loss: losses.LossLike,
     *,
-    at: Mapping[str, Any],
-    seed: int | None = None,
-    of: str | Sequence[str] | None = None,
-    data: Mapping[str, Any] | None = None,
+    at: Mapping[str, ArrayLike],
+    seed: Seed = None,
+    of: Names | None = None,
+    data: Data | None = None,
     simulations: int | None = None,
-    executor: Any = None,
+    executor: Executor | None = None,
 ) -> Risk:
     """The expected loss of a rule over repeated data, at each true value of the parameters.
 
     Parameters
     ----------
+    model : pm.Model
+        It is never altered.
     rule : str, function, or a list or dict of them
         "bayes", "map", "mean", "median", "mle", "moments", or a function of one data set's observed variables by name.
+    loss : Loss or function
+        One from ``bayespe.losses``, or any function ``loss(theta, action)``.
     at : dict
         The points for each parameter that the data depend on. A single value holds at all points.
+    seed : int or numpy.random.Generator, optional
+        The same seed gives the same numbers.
     of : str or list, optional
         What is estimated; by default the variables in ``at``. A vector's loss is summed over its elements.
+    data : dict, optional
+        Replaces observed values or pm.Data by name, which sets the design, such as the sample size.
     simulations : int, optional
-        Data sets for each point, where there is no sufficient statistic to sum over.
+        Data sets for each point, at least 20, where there is no sufficient statistic to sum over.
     executor : concurrent.futures.Executor or distributed.Client, optional
         Spreads the simulations.
+
+    Returns
+    -------
+    Risk
+        The risk at each point, and which rules dominate.
     """
     labelled("at", at, "a dict of each parameter's points, such as {'p': [0.1, 0.5]}")
     simulation = _simulation(seed, simulations, executor)
@@ -162,17 +205,42 @@ def risk(
 
 
 def bayes_risk(
-    model: Any,
-    rule: Any,
-    loss: Any,
+    model: Model,
+    rule: Rules,
+    loss: losses.LossLike,
     *,
-    seed: int | None = None,
-    of: str | Sequence[str] | None = None,
-    data: Mapping[str, Any] | None = None,
+    seed: Seed = None,
+    of: Names | None = None,
+    data: Data | None = None,
     simulations: int | None = None,
-    executor: Any = None,
+    executor: Executor | None = None,
 ) -> Risk:
-    """The risk of a rule, averaged over the model's prior. The arguments are those of ``risk``."""
+    """The risk of a rule, averaged over the model's prior.
+
+    Parameters
+    ----------
+    model : pm.Model
+        Its prior must be proper.
+    rule : str, function, or a list or dict of them
+        "bayes", "map", "mean", "median", "mle", "moments", or a function of one data set's observed variables by name.
+    loss : Loss or function
+        One from ``bayespe.losses``, or any function ``loss(theta, action)``.
+    seed : int or numpy.random.Generator, optional
+        The same seed gives the same numbers.
+    of : str or list, optional
+        What is estimated; by default all free variables. The loss is summed over their elements.
+    data : dict, optional
+        Replaces observed values or pm.Data by name, which sets the design, such as the sample size.
+    simulations : int, optional
+        The data sets to draw, at least 20, where there is no sufficient statistic to sum over.
+    executor : concurrent.futures.Executor or distributed.Client, optional
+        Spreads the simulations.
+
+    Returns
+    -------
+    Risk
+        One number for each rule.
+    """
     simulation = _simulation(seed, simulations, executor)
     problem = _problem(model, data, rule, loss, of, {})
     require_proper_prior(problem.spec, "The Bayes risk")

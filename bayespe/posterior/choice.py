@@ -16,16 +16,24 @@ from bayespe.posterior.source import Source
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Decision:
-    """With scalar losses ``best``, ``too_close`` and ``value_of_information`` are plain values, else DataArrays."""
+    """The choice among named actions. Where the losses are vectors, every member is a DataArray.
 
-    #: Along a dimension named ``action``.
+    Attributes
+    ----------
+    expected_loss, error : DataArray
+        Each action's expected loss and its error, along a dimension named ``action``.
+    best : str
+        The name of the action with the least expected loss; empty where an expected loss does not exist.
+    too_close : bool
+        Whether the best leads another by less than three errors of the difference.
+    value_of_information, value_of_information_error : float
+        The expected loss that knowing the parameters would save, and its error.
+    """
+
     expected_loss: xr.DataArray
     error: xr.DataArray
-    #: The name of the action with the least expected loss; empty where an expected loss does not exist.
     best: "str | xr.DataArray"
-    #: Whether the best leads another by less than three errors of the difference.
     too_close: "bool | xr.DataArray"
-    #: The expected loss that knowing the parameters would save.
     value_of_information: "float | xr.DataArray"
     value_of_information_error: "float | xr.DataArray"
 

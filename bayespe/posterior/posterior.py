@@ -4,14 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from html import escape
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from bayespe import losses
 from bayespe.actions import Allowed, bayes_action
 from bayespe.arguments import (
+    Bounds,
+    Data,
+    Names,
+    Seed,
     file_path,
     flag,
     labelled,
@@ -45,9 +50,11 @@ from bayespe.validation.verdict import Validation
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
-#: A name, a list of names, or names mapped to functions whose arguments are named after variables.
-type Of = str | Sequence[str] | Mapping[str, Any] | Callable[..., Any] | None
+#: A variable's name, a function whose arguments are named after variables, or a constant.
+type Term = str | Callable[..., ArrayLike] | ArrayLike
+type Of = Names | Mapping[str, Term] | Callable[..., ArrayLike] | None
 
 _LARGEST_PRINTED = 5000
 
@@ -56,7 +63,9 @@ class Posterior:
     """What ``fit`` and ``exact`` return. Every number is right to within its error, or is NaN with the reason.
 
     Methods that take ``of`` cover all free variables and Deterministics without it. It may be a name, a list of
-    names, or a dict of functions such as ``{"mtbf": lambda rate: 1 / rate}``.
+    names, or a dict of functions such as ``{"mtbf": lambda rate: 1 / rate}``. A function by itself is
+    labelled "value". Its arguments are named after variables, and those with defaults keep them. With one free
+    variable, any function of one argument will do, such as ``np.log``.
     """
 
     def __init__(self, fit: Fit) -> None:
@@ -74,6 +83,7 @@ class Posterior:
 
     @property
     def diagnostics(self) -> Diagnostics | None:
+        """R-hat, effective sample sizes and divergences, or None where there are no chains."""
         return self._fit.diagnostics
 
     @property
@@ -132,17 +142,25 @@ class Posterior:
         return self._ask(key, quantities, lambda law: bayes_action(loss, law, allowed))
 
     def estimate(
-        self,
-        loss: Any,
-        of: Of = None,
-        *,
-        integer: bool = False,
-        bounds: tuple[float | None, float | None] | None = None,
+        self, loss: losses.LossLike, of: Of = None, *, integer: bool = False, bounds: Bounds | None = None
     ) -> Estimate:
-        """The Bayes action under a loss, with its error, status and expected loss.
+        """The Bayes action under a loss.
 
-        ``loss`` is from ``bayespe.losses``, or any function ``loss(theta, action)``. ``integer`` and ``bounds``
-        confine the action.
+        Parameters
+        ----------
+        loss : Loss or function
+            One from ``bayespe.losses``, or any function ``loss(theta, action)``.
+        of : str, list, dict or function, optional
+            What to estimate, as described under ``Posterior``.
+        integer : bool
+            Confine the action to whole numbers.
+        bounds : (lower, upper), optional
+            Confine the action to this range. Either end may be None.
+
+        Returns
+        -------
+        Estimate
+            The action, with its error, status and expected loss.
         """
         loss, quantities = losses.as_loss(loss), self._select(of)
         actions = self._act(loss, quantities, Allowed.of(bounds, integer))
@@ -161,17 +179,57 @@ class Posterior:
         return Estimate(actions, _layouts(quantities), lambda: {name: expected(name) for name in quantities})
 
     def mean(self, of: Of = None) -> xr.Dataset:
-        """The posterior mean: the Bayes action under squared loss."""
+        """The posterior mean: the Bayes action under squared loss.
+
+        Parameters
+        ----------
+        of : str, list, dict or function, optional
+            What to estimate, as described under ``Posterior``.
+
+        Returns
+        -------
+        Dataset
+            The values, with the model's dims and coords.
+        """
         return self.estimate(losses.Squared(), of).value
 
     def median(self, of: Of = None) -> xr.Dataset:
-        """The marginal median: the Bayes action under absolute loss."""
+        """The marginal median: the Bayes action under absolute loss.
+
+        Parameters
+        ----------
+        of : str, list, dict or function, optional
+            What to estimate, as described under ``Posterior``.
+
+        Returns
+        -------
+        Dataset
+            The values, with the model's dims and coords.
+        """
         return self.estimate(losses.Absolute(), of).value
 
-    def map(self, of: Of = None, *, marginal: bool = False, error: bool = False) -> Any:
-        """The joint, global mode in the parameters as declared; with ``marginal``, each element's own mode.
+    @overload
+    def map(self, of: Of = None, *, marginal: bool = False, error: Literal[False] = False) -> xr.Dataset: ...
+    @overload
+    def map(self, of: Of = None, *, marginal: bool = False, error: Literal[True]) -> Estimate: ...
+    @overload
+    def map(self, of: Of = None, *, marginal: bool = False, error: bool) -> xr.Dataset | Estimate: ...
+    def map(self, of: Of = None, *, marginal: bool = False, error: bool = False) -> xr.Dataset | Estimate:
+        """The joint, global mode in the parameters as declared.
 
-        With ``error``, this and the next three methods return an Estimate, which has errors and statuses.
+        Parameters
+        ----------
+        of : str, list, dict or function, optional
+            What to estimate, as described under ``Posterior``.
+        marginal : bool
+            Give each element's own mode instead.
+        error : bool
+            Return an Estimate, which has errors and statuses, in place of the values.
+
+        Returns
+        -------
+        Dataset or Estimate
+            The values, with the model's dims and coords; with ``error``, an Estimate.
         """
         quantities = self._select(of)
         found = (
@@ -181,13 +239,53 @@ class Posterior:
         )
         return _result(found, quantities, error)
 
-    def sd(self, of: Of = None, *, error: bool = False) -> Any:
-        """The posterior standard deviation."""
+    @overload
+    def sd(self, of: Of = None, *, error: Literal[False] = False) -> xr.Dataset: ...
+    @overload
+    def sd(self, of: Of = None, *, error: Literal[True]) -> Estimate: ...
+    @overload
+    def sd(self, of: Of = None, *, error: bool) -> xr.Dataset | Estimate: ...
+    def sd(self, of: Of = None, *, error: bool = False) -> xr.Dataset | Estimate:
+        """The posterior standard deviation.
+
+        Parameters
+        ----------
+        of : str, list, dict or function, optional
+            What to estimate, as described under ``Posterior``.
+        error : bool
+            Return an Estimate, which has errors and statuses, in place of the values.
+
+        Returns
+        -------
+        Dataset or Estimate
+            The values, with the model's dims and coords; with ``error``, an Estimate.
+        """
         quantities = self._select(of)
         return _result(self._ask("sd", quantities, lambda law: law.sd()), quantities, error)
 
-    def quantile(self, q: float | Sequence[float], of: Of = None, *, error: bool = False) -> Any:
-        """Marginal quantiles. Several lie along a dimension named ``quantile``."""
+    @overload
+    def quantile(self, q: ArrayLike, of: Of = None, *, error: Literal[False] = False) -> xr.Dataset: ...
+    @overload
+    def quantile(self, q: ArrayLike, of: Of = None, *, error: Literal[True]) -> Estimate: ...
+    @overload
+    def quantile(self, q: ArrayLike, of: Of = None, *, error: bool) -> xr.Dataset | Estimate: ...
+    def quantile(self, q: ArrayLike, of: Of = None, *, error: bool = False) -> xr.Dataset | Estimate:
+        """Marginal quantiles.
+
+        Parameters
+        ----------
+        q : float or list
+            Levels strictly between 0 and 1. Several lie along a dimension named ``quantile``.
+        of : str, list, dict or function, optional
+            What to estimate, as described under ``Posterior``.
+        error : bool
+            Return an Estimate, which has errors and statuses, in place of the values.
+
+        Returns
+        -------
+        Dataset or Estimate
+            The values, with the model's dims and coords; with ``error``, an Estimate.
+        """
         quantities, levels = self._select(of), probabilities("q", q)
         if not len(levels):
             raise refusal("q", "at least one number between 0 and 1", q)
@@ -200,15 +298,59 @@ class Posterior:
         prob, kind = probability("prob", prob), one_of("kind", kind, ("eti", "hdi"))
         return [self._ask(f"{kind} {prob} {side}", quantities, interval_ends(prob, kind, side)) for side in (0, 1)]
 
-    def interval(self, prob: float = 0.95, kind: str = "eti", of: Of = None, *, error: bool = False) -> Any:
-        """A credible interval along a dimension named ``bound``: equal-tailed ("eti") or the shortest ("hdi")."""
+    @overload
+    def interval(
+        self, prob: float = 0.95, kind: str = "eti", of: Of = None, *, error: Literal[False] = False
+    ) -> xr.Dataset: ...
+    @overload
+    def interval(self, prob: float = 0.95, kind: str = "eti", of: Of = None, *, error: Literal[True]) -> Estimate: ...
+    @overload
+    def interval(
+        self, prob: float = 0.95, kind: str = "eti", of: Of = None, *, error: bool
+    ) -> xr.Dataset | Estimate: ...
+    def interval(
+        self, prob: float = 0.95, kind: str = "eti", of: Of = None, *, error: bool = False
+    ) -> xr.Dataset | Estimate:
+        """A credible interval, along a dimension named ``bound``.
+
+        Parameters
+        ----------
+        prob : float
+            The probability within the interval.
+        kind : {"eti", "hdi"}
+            The equal-tailed interval, or the shortest.
+        of : str, list, dict or function, optional
+            What to estimate, as described under ``Posterior``.
+        error : bool
+            Return an Estimate, which has errors and statuses, in place of the values.
+
+        Returns
+        -------
+        Dataset or Estimate
+            The values, with the model's dims and coords; with ``error``, an Estimate.
+        """
         quantities = self._select(of)
         return _result(
             _interleaved(self._ends(prob, kind, quantities)), quantities, error, {"bound": ["lower", "upper"]}
         )
 
     def summary(self, of: Of = None, *, prob: float = 0.95, kind: str = "eti") -> "pd.DataFrame":
-        """A row for each element: MAP, mean, median, sd and an interval, each with its error, and the diagnostics."""
+        """All the usual estimates in one table.
+
+        Parameters
+        ----------
+        of : str, list, dict or function, optional
+            What to estimate, as described under ``Posterior``.
+        prob : float
+            The probability within the interval.
+        kind : {"eti", "hdi"}
+            The equal-tailed interval, or the shortest.
+
+        Returns
+        -------
+        DataFrame
+            A row for each element: MAP, mean, median, sd and an interval, each with its error, and the diagnostics.
+        """
         quantities = self._select(of)
         columns = self._source.point_estimates(quantities) | dict(
             zip(("lower", "upper"), self._ends(prob, kind, quantities), strict=True)
@@ -237,9 +379,26 @@ class Posterior:
         prior: bool | None = None,
         posterior_predictive: bool = False,
         draws: int = 1000,
-        seed: int = 0,
+        seed: Seed = 0,
     ) -> xr.DataTree:
-        """A DataTree with the groups asked for. An exact posterior gives four chains of ``draws`` independent draws."""
+        """The draws for ArviZ, with the groups asked for.
+
+        Parameters
+        ----------
+        log_likelihood, prior : bool, optional
+            Whether to add these groups. By default each is added where it is cheap.
+        posterior_predictive : bool
+            Whether to add simulated observations.
+        draws : int
+            An exact posterior gives four chains of this many independent draws. A sampled one gives its own.
+        seed : int or numpy.random.Generator, optional
+            The same seed gives the same numbers.
+
+        Returns
+        -------
+        DataTree
+            A child for each group.
+        """
         return to_tree(
             self._fit,
             log_likelihood=None if log_likelihood is None else flag("log_likelihood", log_likelihood),
@@ -250,11 +409,33 @@ class Posterior:
         )
 
     def evidence(self) -> Evidence:
-        """The log marginal likelihood and its error: exact, by quadrature, or by bridge sampling."""
+        """The marginal likelihood: exact, by quadrature, or by bridge sampling.
+
+        Returns
+        -------
+        Evidence
+            Its log, and the error of that.
+
+        Raises
+        ------
+        Unavailable
+            If the prior is improper, or the chains cannot be trusted.
+        """
         return self._source.evidence()
 
     def bayes_factor(self, other: "Posterior") -> Evidence:
-        """The log Bayes factor of this model over another for the same data."""
+        """The Bayes factor of this model over another.
+
+        Parameters
+        ----------
+        other : Posterior
+            Of another model for the same data.
+
+        Returns
+        -------
+        Evidence
+            Its log, and the error of that.
+        """
         if not isinstance(other, Posterior):
             raise refusal("other", "a Posterior, from fit or exact", other)
         own, rival = self.evidence(), other.evidence()
@@ -264,8 +445,20 @@ class Posterior:
             " over ".join(dict.fromkeys([own.method, rival.method])),
         )
 
-    def decide(self, actions: Mapping[str, Any]) -> Decision:
-        """The best of named actions. Each maps to its loss: a number, or a function of variables by name."""
+    def decide(self, actions: Mapping[str, Term]) -> Decision:
+        """The best of named actions.
+
+        Parameters
+        ----------
+        actions : dict
+            At least two names, each mapped to its loss: a number, a variable's name, or a function of variables by
+            name.
+
+        Returns
+        -------
+        Decision
+            The best action and the expected losses, element by element for vectors.
+        """
         actions = labelled("actions", actions, "a dict of at least two names, each mapped to its loss", least=2)
         return decide(self._source, self._each(actions))
 
@@ -276,32 +469,81 @@ class Posterior:
             )
         return self._source.exact
 
-    def predictive(self, data: Mapping[str, Any] | None = None) -> "Posterior":
-        """A Posterior over new observations. ``data`` gives their covariates, which the model holds as pm.Data."""
+    def predictive(self, data: Data | None = None) -> "Posterior":
+        """The distribution of new observations.
+
+        Parameters
+        ----------
+        data : dict, optional
+            Their covariates, which the model holds as pm.Data.
+
+        Returns
+        -------
+        Posterior
+            Over the observed variables.
+        """
         self._model("predictive()")
         return Posterior(predictive_fit(self._fit, data))
 
-    def update(self, data: Mapping[str, Any]) -> "Posterior":
-        """The posterior given these data as well. It is solved afresh from all of them, and so loses nothing."""
+    def update(self, data: Data) -> "Posterior":
+        """The posterior given these data as well. It is solved afresh from all of them, and so loses nothing.
+
+        Parameters
+        ----------
+        data : dict
+            The new observed values and pm.Data, by name.
+
+        Returns
+        -------
+        Posterior
+            Given the old data and the new.
+        """
         return Posterior(solve(self._model("update()").spec.extended(data), self._fit.request))
 
-    def conflict(self, *, seed: int = 0) -> Conflict:
-        """Whether the data are surprising under the prior: a prior predictive p-value."""
+    def conflict(self, *, seed: Seed = 0) -> Conflict:
+        """Whether the data are surprising under the prior.
+
+        Parameters
+        ----------
+        seed : int or numpy.random.Generator, optional
+            The same seed gives the same numbers.
+
+        Returns
+        -------
+        Conflict
+            A prior predictive p-value, in all and for each parameter.
+        """
         self._model("conflict()")
         return conflict(self._source, whole_seed(seed))
 
     def sensitivity(
-        self, priors: Mapping[str, Any] | None = None, *, powers: Sequence[float] = (0.5, 2.0)
+        self, priors: Mapping[str, object] | None = None, *, powers: Sequence[float] = (0.5, 2.0)
     ) -> Sensitivity:
         """How the estimates move when the prior is raised to a power, or swapped.
 
-        ``priors`` maps a label to ``{variable: pm.Gamma.dist(...)}``; a variable's name may also map to its new prior.
+        Parameters
+        ----------
+        priors : dict, optional
+            Maps a label to ``{variable: pm.Gamma.dist(...)}``; a variable's name may also map to its new prior.
+        powers : list
+            The powers to raise the prior to, each above 0.
+
+        Returns
+        -------
+        Sensitivity
+            The estimates under each prior.
         """
         self._model("sensitivity()")
         return sensitivity(self._fit, {} if priors is None else priors, powers)
 
     def component_weights(self) -> xr.Dataset:
-        """For each variable with a conjugate mixture prior, the posterior weight of each component."""
+        """For each variable with a conjugate mixture prior, the posterior weight of each component.
+
+        Returns
+        -------
+        Dataset
+            The weights, along a dimension named ``<variable>_component``.
+        """
         found = {name: law for name, law in self._model("component_weights()").laws.items() if isinstance(law, Mixture)}
         layouts = _layouts(self._source.quantities)
         return xr.merge(
@@ -311,8 +553,18 @@ class Posterior:
             ]
         )
 
-    def plot(self, of: Of = None) -> Any:
-        """Prior, likelihood and posterior with the three estimates, or a vector's forest plot. Returns the figure."""
+    def plot(self, of: Of = None) -> "Figure":
+        """Prior, likelihood and posterior with the three estimates, or a vector's forest plot.
+
+        Parameters
+        ----------
+        of : str, list, dict or function, optional
+            What to estimate, as described under ``Posterior``.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
         from bayespe.pictures.posterior import plot_posterior
 
         quantities = {
@@ -320,8 +572,20 @@ class Posterior:
         }
         return plot_posterior(self._fit, quantities, self._source.point_estimates(quantities))
 
-    def plot_loss(self, loss: Any, of: Of = None) -> Any:
-        """Expected loss against the action, with the Bayes action marked. Returns the figure."""
+    def plot_loss(self, loss: losses.LossLike, of: Of = None) -> "Figure":
+        """Expected loss against the action, with the Bayes action marked.
+
+        Parameters
+        ----------
+        loss : Loss or function
+            One from ``bayespe.losses``, or any function ``loss(theta, action)``.
+        of : str, list, dict or function, optional
+            What to estimate, as described under ``Posterior``.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
         from bayespe.pictures.posterior import plot_loss
 
         loss, quantities = losses.as_loss(loss), self._select(of)
@@ -341,7 +605,13 @@ class Posterior:
         )
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write netCDF that ArviZ opens and ``bayespe.load`` restores. A file is replaced whole or not at all."""
+        """Write netCDF that ArviZ opens and ``bayespe.load`` restores.
+
+        Parameters
+        ----------
+        path : str or Path
+            A file that is there already is replaced whole or not at all.
+        """
         path = file_path("path", path)
         write(self._stored(), path)
 
@@ -383,6 +653,8 @@ def _interleaved(parts: Sequence[Mapping[str, Numbers]]) -> dict[str, Numbers]:
     }
 
 
-def _result(found: Mapping[str, Numbers], quantities: Mapping[str, Quantity], error: bool, leading: Any = None) -> Any:
+def _result(
+    found: Mapping[str, Numbers], quantities: Mapping[str, Quantity], error: bool, leading: Any = None
+) -> xr.Dataset | Estimate:
     estimate = Estimate(found, _layouts(quantities), leading=leading)
     return estimate if flag("error", error) else estimate.value

@@ -27,18 +27,27 @@ from bayespe.posterior.summary import frame
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 _LARGEST = 1000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sensitivity:
-    #: A row for each prior and element: the estimates and their errors, ``shift`` (how far the mean moved, in sds of
-    #: the original posterior; the median, where there is no mean), and the route taken.
+    """The estimates under other priors.
+
+    Attributes
+    ----------
+    table : DataFrame
+        A row for each prior and element: the estimates and their errors, ``shift`` (how far the mean moved, in sds of
+        the original posterior; the median, where there is no mean), and the route taken.
+    """
+
     table: "pd.DataFrame"
 
     @property
     def largest_shift(self) -> float:
+        """The largest ``shift`` in the table, whatever its sign."""
         return float(self.table["shift"].abs().max())
 
     def __repr__(self) -> str:
@@ -47,7 +56,13 @@ class Sensitivity:
         )
         return f"The largest shift is {self.largest_shift:.2g} posterior sds.\n{shown}"
 
-    def plot(self) -> Any:
+    def plot(self) -> "Figure":
+        """The table as a picture.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
         from bayespe.pictures.checks import plot_sensitivity
 
         return plot_sensitivity(self.table)

@@ -5,12 +5,14 @@ range that floating point can reach. That gives PyMC a graph with a gradient, fo
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 from pymc.distributions.shape_utils import rv_size_is_none
+from scipy import stats
 
 from bayespe.arguments import ends, flag, real_array, refusal
 from bayespe.errors import InputError
@@ -20,7 +22,7 @@ from bayespe.numbers import Array
 from bayespe.numerics.continuous import ContinuousTable
 from bayespe.numerics.line import FAR, Line, from_real, inside, to_real
 from bayespe.numerics.tabulate import tabulate
-from bayespe.priors.declaring import check_declaration, passing_on
+from bayespe.priors.declaring import Variable, check_declaration, passing_on
 
 type LogDensity = Callable[[Array], Array]
 
@@ -31,13 +33,25 @@ _CHECKS = np.array([-1 + 1e-9, 1 - 1e-9])
 _UNDERFLOW = -600.0
 
 
+class Distribution(Protocol):
+    def logpdf(self, x: Array, /) -> ArrayLike: ...
+
+
 def from_density(
-    name: str, f: Any, *, lower: float | None = None, upper: float | None = None, log: bool = False, **kwargs: Any
-) -> Any:
+    name: str,
+    f: Callable[[Any], ArrayLike] | ArrayLike | Distribution,
+    *,
+    lower: float | None = None,
+    upper: float | None = None,
+    log: bool = False,
+    **kwargs: Any,
+) -> Variable:
     """Declare a variable whose prior density is proportional to ``f``.
 
     Parameters
     ----------
+    name : str
+        The variable's name in the enclosing model.
     f : function, table or distribution
         A NumPy function; a pair ``(x, density)``, or densities at even steps from ``lower`` to ``upper``, joined by
         straight lines; or a frozen distribution of SciPy's or PreliZ's.
@@ -47,10 +61,15 @@ def from_density(
         Whether ``f`` gives the log density. If it does not, a tail in which it underflows is continued by its trend.
     **kwargs
         Go to PyMC, as ``dims`` does.
+
+    Returns
+    -------
+    TensorVariable
+        The variable, declared in the enclosing model.
     """
     check_declaration(name, kwargs)
     (low, high), log = ends("(lower, upper)", (lower, upper)), flag("log", log)
-    if isinstance(f, type) or not getattr(f, "is_frozen", True) or getattr(f, "numargs", 0):
+    if isinstance(f, type) or not getattr(f, "is_frozen", True) or (isinstance(f, stats.rv_continuous) and f.numargs):
         raise refusal("f", "a distribution that has been given its parameters", f)
     if hasattr(f, "to_pymc") and lower is None and upper is None:
         with passing_on(name, kwargs):

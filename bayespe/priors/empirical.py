@@ -1,13 +1,11 @@
 """Empirical Bayes: the hyperparameters that maximise the marginal likelihood."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from bayespe.arguments import some_of
+from bayespe.arguments import Data, Model, Names, some_of
 from bayespe.errors import InputError, ModelError, Unavailable
 from bayespe.inference.chart import trusted_range
 from bayespe.inference.exact import Exact
@@ -29,15 +27,25 @@ _MOST_HYPERPARAMETERS = 10
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class EmpiricalBayes:
-    #: The maximiser, with its numerical error and its status.
+    """The hyperparameters of greatest marginal likelihood, and the posterior under them.
+
+    Attributes
+    ----------
+    estimate : Estimate
+        The maximiser, with its numerical error and its status.
+    log_evidence : float
+        The log marginal likelihood there.
+    posterior : Posterior
+        With the hyperparameters held there. It ignores their uncertainty.
+    """
+
     estimate: Estimate
-    #: The log marginal likelihood there.
     log_evidence: float
-    #: The posterior with the hyperparameters held there. It ignores their uncertainty.
     posterior: Posterior
 
     @property
     def hyperparameters(self) -> xr.Dataset:
+        """The values of ``estimate``."""
         return self.estimate.value
 
     def __repr__(self) -> str:
@@ -46,13 +54,24 @@ class EmpiricalBayes:
 
 @np.errstate(all="ignore")
 def empirical_bayes(
-    model: Any = None, hyperparameters: Sequence[str] | None = None, *, data: Mapping[str, Any] | None = None
+    model: Model | None = None, hyperparameters: Names | None = None, *, data: Data | None = None
 ) -> EmpiricalBayes:
     """Fit a hierarchical model's hyperparameters by marginal likelihood, and return the posterior under them.
 
-    The model is an ordinary one, in which the hyperparameters are free variables. Their priors are ignored and their
-    supports kept, so pm.HalfFlat will do. By default they are the scalar variables. Given them, the rest must have an
-    exact posterior.
+    Parameters
+    ----------
+    model : pm.Model, optional
+        An ordinary one, in which the hyperparameters are free variables. Their priors are ignored and their supports
+        kept, so pm.HalfFlat will do. By default, that of the enclosing ``with``.
+    hyperparameters : str or list, optional
+        By default the scalar variables. Given them, the rest must have an exact posterior.
+    data : dict, optional
+        Replaces observed values or pm.Data by name.
+
+    Returns
+    -------
+    EmpiricalBayes
+        The maximiser and the posterior.
     """
     spec = read(model, data)
     scalars = [name for name in spec.parameters if not spec.shape(name)]

@@ -11,6 +11,7 @@ from scipy import stats
 from bayespe.arguments import refusal
 from bayespe.errors import InputError
 from bayespe.numbers import Array
+from bayespe.priors.declaring import Variable
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,20 +98,30 @@ def family_named(family: Any, values: Array) -> Family:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
-    """What was fitted."""
+    """What was fitted.
+
+    Attributes
+    ----------
+    family : str
+        The family's name in PyMC.
+    components, weights : tuple
+        The parameters of each component, in PyMC's terms, and its weight.
+    quantiles : dict
+        For each stated probability, the quantile that was asked for and the one achieved.
+    worth : float or None
+        The observations that a conjugate prior of the same mean and variance is worth: trials for a Beta, units of
+        exposure for a Gamma, and observations with an sd of one for a Normal.
+    """
 
     family: str
-    #: The parameters of each component, in PyMC's terms, and its weight.
     components: tuple[Mapping[str, float], ...]
     weights: tuple[float, ...] = (1.0,)
-    #: For each stated probability, the quantile that was asked for and the one achieved.
     quantiles: Mapping[float, tuple[float, float]] = field(default_factory=dict)
-    #: The observations that a conjugate prior of the same mean and variance is worth: trials for a Beta, units of
-    #: exposure for a Gamma, and observations with an sd of one for a Normal.
     worth: float | None = None
 
     @property
     def parameters(self) -> Mapping[str, float]:
+        """Those of the only component, or of the heaviest that was fitted."""
         return self.components[0]
 
     def __str__(self) -> str:
@@ -134,8 +145,19 @@ def worth(family: Family, mean: float, variance: float) -> float | None:
     return {"Beta": mean * (1 - mean) / variance - 1, "Gamma": mean / variance, "Normal": 1 / variance}.get(family.name)
 
 
-def report(variable: Any) -> Report:
-    """What ``from_quantiles`` or ``from_samples`` fitted for this variable."""
+def report(variable: Variable) -> Report:
+    """What ``from_quantiles`` or ``from_samples`` fitted for this variable.
+
+    Parameters
+    ----------
+    variable : TensorVariable
+        What one of them returned.
+
+    Returns
+    -------
+    Report
+        The family, its parameters and the prior's worth.
+    """
     if (found := getattr(getattr(variable, "tag", None), "bayespe_report", None)) is None:
         raise refusal("variable", "what from_quantiles or from_samples returned", variable)
     return found

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+from numpy.typing import ArrayLike
 from scipy import optimize, special
 
 from bayespe.arguments import number, real_array, whole_number
 from bayespe.errors import InputError
 from bayespe.numbers import Array
-from bayespe.priors.declaring import check_declaration, passing_on
+from bayespe.priors.declaring import Variable, check_declaration, passing_on
 from bayespe.priors.families import Family, Report, family_named, worth
 
 _CONJUGATE = ("Beta", "Gamma", "InverseGamma", "Normal")
@@ -17,22 +18,37 @@ _MOST_POINTS = 1000
 
 
 def from_samples(
-    name: str, samples: Any, family: Any = None, *, robust: float = 0.0, max_components: int = 4, **kwargs: Any
-) -> Any:
+    name: str,
+    samples: ArrayLike,
+    family: str | object = None,
+    *,
+    robust: float = 0.0,
+    max_components: int = 4,
+    **kwargs: Any,
+) -> Variable:
     """Declare a variable whose prior is a mixture fitted to samples. BIC chooses the number of components.
 
     Parameters
     ----------
-    family : optional
-        "beta", "gamma", "inverse_gamma" or "normal": the one that is conjugate to the likelihood keeps the posterior
-        in closed form. By default Beta for samples between 0 and 1, Gamma for positive ones, else Normal.
+    name : str
+        The variable's name in the enclosing model.
+    samples : array
+        Draws or past estimates, of any shape: at least three.
+    family : str or distribution, optional
+        "beta", "gamma", "inverse_gamma" or "normal": the one that is conjugate to the likelihood keeps the posterior in
+        closed form. By default Beta for samples between 0 and 1, Gamma for positive ones, else Normal.
     robust : float
         The weight of a further, vague component, which takes over if the data disagree with the samples.
+    max_components : int
+        The most components to try, besides the vague one.
     **kwargs
         Go to PyMC, as ``dims`` does.
 
-    ``report(variable)`` gives the components and the prior's worth in observations, and
-    ``Posterior.component_weights()`` their weights after the data.
+    Returns
+    -------
+    TensorVariable
+        The variable, declared in the enclosing model. ``report(variable)`` gives the components and the prior's worth
+        in observations, and ``Posterior.component_weights()`` their weights after the data.
     """
     check_declaration(name, kwargs)
     x = np.sort(real_array("samples", samples).astype(float).ravel())

@@ -8,24 +8,30 @@ import numpy as np
 from scipy import optimize, special
 
 from bayespe.arguments import number_list, probabilities, refusal
-from bayespe.priors.declaring import check_declaration, passing_on
+from bayespe.priors.declaring import Variable, check_declaration, passing_on
 from bayespe.priors.families import Report, family_named, worth
 
 
-def from_quantiles(name: str, quantiles: Mapping[float, float], family: Any = None, **kwargs: Any) -> Any:
+def from_quantiles(name: str, quantiles: Mapping[float, float], family: str | object = None, **kwargs: Any) -> Variable:
     """Declare a variable whose prior has the stated quantiles, or comes nearest to them.
 
     Parameters
     ----------
+    name : str
+        The variable's name in the enclosing model.
     quantiles : dict
         At least two probabilities, each mapped to its value: ``{0.05: 1e-5, 0.95: 1e-4}``.
-    family : optional
+    family : str or distribution, optional
         A name such as "beta", or a distribution of PyMC's or PreliZ's. By default Gamma if all values are positive,
         else Normal.
     **kwargs
         Go to PyMC, as ``dims`` does.
 
-    ``report(variable)`` gives the parameters and the quantiles achieved.
+    Returns
+    -------
+    TensorVariable
+        The variable, declared in the enclosing model. ``report(variable)`` gives the parameters and the quantiles
+        achieved.
     """
     check_declaration(name, kwargs)
     if not isinstance(quantiles, Mapping) or len(quantiles) < 2:

@@ -1,10 +1,11 @@
 """Brings a user's draws into the shape that the tests take."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from bayespe.arguments import real_array
 from bayespe.errors import InputError
@@ -13,10 +14,15 @@ from bayespe.labels import layout_of
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
 
+if TYPE_CHECKING:
+    from bayespe.posterior.posterior import Posterior
+
+type DrawsLike = xr.DataTree | xr.Dataset | Mapping[str, ArrayLike] | Posterior
+
 _FEWEST_DRAWS = 4
 
 
-def arrange(draws: Any, exact: Exact) -> dict[str, Array]:
+def arrange(draws: DrawsLike, exact: Exact) -> dict[str, Array]:
     """Arrays of shape (element, chain, draw) for the variables that are known exactly."""
     return arrange_for(draws, exact.spec, [name for joint in exact.joints for name in joint.laws])
 

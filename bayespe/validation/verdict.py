@@ -25,6 +25,7 @@ from bayespe.validation.checks import (
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 #: With fewer effective draws nothing passes, and with a quarter of them nothing fails either.
 LEAST_ESS = 400
@@ -33,19 +34,31 @@ _PLOTTED = 9
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Validation:
-    """The test of draws against the exact posterior."""
+    """The test of draws against the exact posterior.
 
-    #: "passed", "failed" or "inconclusive".
+    Attributes
+    ----------
+    verdict : str
+        "passed", "failed" or "inconclusive".
+    p_value, alpha : float
+        The family-wise p-value, and the level. The verdict is "failed" if it is below that level and the chains mix
+        well enough to tell.
+    findings : list of str
+        What is off and by how much, or why nothing can be said.
+    detectable_shift, detectable_scale : float
+        The smallest shift, in sds, and the smallest relative error in an sd, that would be found 95% of the time.
+    ranks : dict
+        For the elements that fit worst: the exact CDF at their draws, and the draws per effective draw.
+    tabulate : function
+        Makes ``table`` on its first use.
+    """
+
     verdict: str
-    #: Family-wise: the verdict is "failed" if it is below ``alpha`` and the chains mix well enough to tell.
     p_value: float
     alpha: float
-    #: What is off and by how much, or why nothing can be said.
     findings: list[str]
-    #: The smallest shift, in sds, and the smallest relative error in an sd, that would be found 95% of the time.
     detectable_shift: float
     detectable_scale: float
-    #: For the elements that fit worst: the exact CDF at their draws, and the draws per effective draw.
     ranks: Mapping[str, tuple[Array, float]]
     tabulate: Callable[[], "pd.DataFrame"]
 
@@ -59,6 +72,7 @@ class Validation:
 
     @property
     def headline(self) -> str:
+        """The verdict, the p-value and the main findings in one line."""
         reach = (
             f"a shift of {self.detectable_shift:.2g} sd or an sd off by {100 * self.detectable_scale:.2g}% would show"
         )
@@ -68,8 +82,13 @@ class Validation:
     def __repr__(self) -> str:
         return f"Validation {self.headline}\n{self.table.to_string(max_rows=20, float_format='{:.5g}'.format)}"
 
-    def plot(self) -> Any:
-        """The ECDF of the draws less the exact CDF, with a band that allows for autocorrelation. Returns the figure."""
+    def plot(self) -> "Figure":
+        """The ECDF of the draws less the exact CDF, with a band that allows for autocorrelation.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
         from bayespe.pictures.checks import plot_ecdf
 
         return plot_ecdf(self.ranks, self.alpha, f"Validation {self.verdict}")
