@@ -198,9 +198,9 @@ def squared_in_place(theta, action):
     return theta**2
 
 
-def kde_prior_mean():
+def prior_mean(f, **arguments):
     with pm.Model() as model:
-        priors.from_density("p", stats.gaussian_kde(SAMPLES))
+        priors.from_density("p", f, **arguments)
     return bpe.exact(model).mean()["p"]
 
 
@@ -223,7 +223,9 @@ ACCEPTED = {
     "one power": (lambda: POST.sensitivity(powers=2).table["mean"].iloc[-1], 1 / 4),
     "a ufunc as a rule": (lambda: risk(rule=np.sign).value[0], 1 / 4),
     "one bound for minimax": (lambda: minimax(bounds=(None, 1)).upper, 1 / (4 * (1 + 10**0.5) ** 2)),
-    "a kernel density estimate": (kde_prior_mean, np.mean(SAMPLES)),
+    "a kernel density estimate": (lambda: prior_mean(stats.gaussian_kde(SAMPLES)), np.mean(SAMPLES)),
+    "a density undefined below zero": (lambda: prior_mean(math.sqrt, upper=1), 3 / 5),
+    "a density that fades out at zero": (lambda: prior_mean(lambda x: np.where(x > 0, x**2 * np.exp(-x), 0)), 3),
 }
 
 

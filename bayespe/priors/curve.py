@@ -31,6 +31,8 @@ _NODES = np.cos(np.pi * (np.arange(2 * _DEGREE + 1) + 0.5) / (2 * _DEGREE + 1))
 _CHECKS = np.array([-1 + 1e-9, 1 - 1e-9])
 #: A density that ends below this ended by underflow, and not at a wall.
 _UNDERFLOW = -600.0
+#: A density that fades out this near to zero, relative to its peak, ends at zero, as a power of x does.
+_AT_ZERO = 1e-9
 
 
 class Distribution(Protocol):
@@ -175,8 +177,11 @@ def _with_tails(curve: LogDensity, low: float, high: float) -> tuple[LogDensity,
             last, beyond = (middle, beyond) if curve(np.array([middle]))[0] > -np.inf else (last, middle)
             if np.nextafter(last, beyond) == beyond:
                 break
+        fades = curve(np.array([last]))[0] <= max(_UNDERFLOW, values.max() - 150)
+        if fades and low < 0 < high and abs(last) < _AT_ZERO * abs(peak):
+            limits[side] = 0.0
         near_bound = np.isfinite(limits[side]) and abs(last - limits[side]) < abs(last - peak)
-        if curve(np.array([last]))[0] > _UNDERFLOW and curve(np.array([last]))[0] > values.max() - 150:
+        if not fades:
             limits[side] = 0.0 if abs(beyond) < 1e-200 else beyond
         else:
             tails.append(
