@@ -15,6 +15,8 @@ VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
     """A ufunc takes its inputs only, or it would write into the next. A builtin that will not say takes anything."""
+    if isinstance(function, np.vectorize):
+        return parameters_of(function.pyfunc)
     if isinstance(function, np.ufunc):
         return [Parameter(f"argument_{i + 1}", Parameter.POSITIONAL_ONLY) for i in range(function.nin)]
     try:

@@ -83,6 +83,7 @@ TAKE_OF = [
 #: The calls, one of their arguments, and values for it.
 REFUSED = [
     ([fit, calibrate, assert_passes, POST.to_arviz], "draws", [*NOT_COUNT, None, 0]),
+    ([fit, POST.to_arviz], "draws", [10**12]),
     ([fit], "chains", [*NOT_COUNT, None, 0]),
     ([fit], "precision", NOT_LEVEL),
     ([fit, calibrate], "progress", NOT_FLAG),
@@ -130,6 +131,9 @@ REFUSED = [
         "prior",
         [None, 3, "beta", pm.Beta, stats.beta(2, 2), pm.Beta.dist(2, 2) / 2, pm.math.constant(1), lambda: 0],
     ),
+    ([lambda prior: POST.sensitivity({"p": prior})], "prior", [pm.Beta.dist, pm.Beta.dist([1, 2], 2)]),
+    ([POST.mean], "of", [{"x": [1, 2], "x_dim_0": "p"}]),
+    ([from_density], "f", [stats.multivariate_normal([0, 0])]),
     ([losses.Pinball], "q", [*NOT_LEVEL, None]),
     ([losses.Linex], "c", [*NOT_NUMBER, None, 0, np.inf]),
     ([losses.Huber], "delta", [*NOT_NUMBER, None, 0, -1, np.inf]),
@@ -210,6 +214,7 @@ ACCEPTED = {
     "a builtin with no signature": (lambda: POST.mean(math.log)["value"], MEAN_LOG),
     "a ufunc of SciPy's": (lambda: POST.mean(special.logit)["value"], special.digamma(3) - special.digamma(9)),
     "a method that takes anything": (lambda: POST.mean(stats.uniform(0, 2).cdf)["value"], 1 / 8),
+    "a vectorised builtin": (lambda: POST.mean(np.vectorize(math.log))["value"], MEAN_LOG),
     "float": (lambda: POST.mean(float)["value"], 1 / 4),
     "arguments by position": (lambda: bpe.exact(PAIR).mean(lambda x, /: x)["value"], 5 / 2),
     "a function that works in place": (lambda: POST.mean(doubled_in_place)["value"], 1 / 2),

@@ -147,7 +147,7 @@ def minimax(
     if statistic is None or coarse is None or fine is None or len(coarse[0]) > _MOST_NODES:
         raise Unavailable(
             f"minimax needs a scalar sufficient statistic for '{name}' that takes at most {_MOST_NODES} values over "
-            "the range."
+            f"the range. Check that all of ({low}, {high}) is valid for it, or narrow the bounds."
         )
     nodes, dense = coarse[0], np.interp(np.linspace(0, 1, 4 * _GRID - 3), np.linspace(0, 1, _GRID), theta)
     chance, dense_chance = (

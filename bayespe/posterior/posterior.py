@@ -32,7 +32,7 @@ from bayespe.errors import InputError, Unavailable
 from bayespe.inference.diagnostics import Diagnostics
 from bayespe.inference.evidence import Evidence
 from bayespe.inference.exact import Exact
-from bayespe.inference.sampling import whole_seed
+from bayespe.inference.sampling import LARGEST_TRACE, whole_seed
 from bayespe.labels import Estimate, Layout, dataset
 from bayespe.laws.interval import interval_ends
 from bayespe.laws.law import Law
@@ -109,7 +109,10 @@ class Posterior:
             of = {"value": of}
         if not isinstance(of, Mapping) or isinstance(of, xr.Dataset):
             return {name: known[name] for name in some_of("of", of, known)}
-        return self._each(labelled("of", of, "a dict of at least one label, mapped to a name or a function"))
+        chosen = self._each(labelled("of", of, "a dict of at least one label, mapped to a name or a function"))
+        for label in chosen.keys() & {dim for quantity in chosen.values() for dim in quantity.layout.dims}:
+            raise InputError(f"The label '{label}' in of is the name of a dim. Choose another.")
+        return chosen
 
     def _each(self, wanted: Mapping[str, Any]) -> dict[str, Quantity]:
         known = self._source.quantities
@@ -399,12 +402,16 @@ class Posterior:
         DataTree
             A child for each group.
         """
+        draws = whole_number("draws", draws, 1)
+        size = sum(quantity.layout.size for quantity in self._source.quantities.values() if quantity.variable)
+        if self._fit.points is None and 4 * draws * size > LARGEST_TRACE:
+            raise refusal("draws", f"at most {LARGEST_TRACE // (4 * size)} for a posterior of this size", draws)
         return to_tree(
             self._fit,
             log_likelihood=None if log_likelihood is None else flag("log_likelihood", log_likelihood),
             prior=None if prior is None else flag("prior", prior),
             predictive=flag("posterior_predictive", posterior_predictive),
-            draws=whole_number("draws", draws, 1),
+            draws=draws,
             seed=whole_seed(seed),
         )
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import special
 
-from bayespe.arguments import labelled, number_list, refusal
+from bayespe.arguments import labelled, number_list, one_of, refusal
 from bayespe.errors import InputError, ModelError
 from bayespe.functions import check_function
 from bayespe.inference.exact import Exact
@@ -136,16 +136,21 @@ def _variants(spec: Spec, priors: Mapping[str, Any], powers: Sequence[float]) ->
             swap = {label if len(spec.parameters) > 1 else next(iter(spec.parameters)): swap}
         variants[label] = spec
         for name, prior in labelled(f"priors[{label!r}]", swap, "a dict of variables, each mapped to a prior").items():
-            _check_prior(name, prior)
+            _check_prior(one_of("A variable in priors", name, spec.parameters), prior, spec)
             variants[label] = with_prior(variants[label], name, prior)
     return variants
 
 
-def _check_prior(name: str, prior: Any) -> None:
+def _check_prior(name: str, prior: Any, spec: Spec) -> None:
     title, wanted = f"The new prior of '{name}'", "a distribution such as pm.Gamma.dist(2, 1), or a function of a name"
     if hasattr(prior, "owner"):
         if prior.owner is None or not hasattr(prior.owner.op, "ndim_supp"):
             raise refusal(title, wanted, prior)
+        own, shape = prior.type.shape, spec.shape(name)
+        if len(own) > len(shape) or any(n not in (None, 1, m) for n, m in zip(own[::-1], shape[::-1], strict=False)):
+            raise InputError(f"{title} must fit the shape {shape}, but has the shape {own}.")
+    elif getattr(prior, "__name__", None) == "dist":
+        raise InputError(f"{title} lacks its parameters: call it, as in pm.Gamma.dist(2, 1).")
     elif isinstance(prior, type) or not getattr(prior, "is_frozen", hasattr(prior, "to_pymc")):
         check_function(title, prior, 1, wanted)
 

@@ -77,6 +77,8 @@ def from_density(
         with passing_on(name, kwargs):
             return f.to_pymc(name, **kwargs)
     if hasattr(f, "logpdf"):
+        if getattr(f, "dim", 1) != 1:
+            raise refusal("f", "a distribution of one variable", f)
         support = getattr(f, "support", None)
         first, last = ends("the support of f", support() if callable(support) else support)
         f, log, low, high = f.logpdf, True, max(low, first), min(high, last)
@@ -89,8 +91,8 @@ def from_density(
         curve, low, high = _with_tails(_log_of(name, f, log), low, high)
         law = _law(name, curve, low, high)
         logp = _as_graph(lambda x: curve(x) - law.table.log_total[0], low, high, law)
-    median = float(law.centre()[0] if not low < law.quantile(0.5).value[0] < high else law.quantile(0.5).value[0])
-    start = median if np.isfinite(curve(np.array([median]))[0]) else float(law.centre()[0])
+        median = float(law.centre()[0] if not low < law.quantile(0.5).value[0] < high else law.quantile(0.5).value[0])
+        start = median if np.isfinite(curve(np.array([median]))[0]) else float(law.centre()[0])
     bounds = [None if np.isinf(end) else end for end in (low, high)]
     with passing_on(name, kwargs):
         return pm.CustomDist(
