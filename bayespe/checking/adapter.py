@@ -1,19 +1,23 @@
 """Calls a user's sampler with the arguments that it names."""
 
-import inspect
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from bayespe.arguments import real_array, refusal
 from bayespe.errors import InputError
+from bayespe.functions import VARIADIC, by_name, parameters_of
 from bayespe.inference.exact import Exact
 from bayespe.inference.launch import launch
 from bayespe.model.compiled import Compiled
 from bayespe.model.unconstrained import Unconstrained
 from bayespe.numbers import Array
-from bayespe.validation.draws import arrange_for
+from bayespe.validation.draws import DrawsLike, arrange_for
+
+type SamplerLike = str | Callable[..., DrawsLike | ArrayLike]
 
 #: What a sampler may ask for, under any of these names.
 _NAMES = {
@@ -35,13 +39,9 @@ class Sampler:
     """A function of a PyMC model, or of a log density on an unconstrained vector."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        if not callable(function):
-            raise InputError(f"A sampler is a name or a function, not {function!r}.")
-        parameters = [
-            p
-            for p in inspect.signature(function).parameters.values()
-            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        ]
+        if not callable(function) or isinstance(function, type | np.ufunc):
+            raise refusal("sampler", "a name, or a function that returns draws", function)
+        parameters = [p for p in parameters_of(function) if p.kind not in VARIADIC]
         self.function, self.wants = function, {p.name: _MEANING[p.name] for p in parameters if p.name in _MEANING}
         unknown = [p.name for p in parameters if p.default is p.empty and p.name not in _MEANING]
         if unknown and not {"model", "logp", "logp_and_grad"} & set(self.wants.values()):
@@ -60,7 +60,7 @@ class Sampler:
         given["rng"] = np.random.default_rng(given["seed"])
         if missing := [name for name, meaning in self.wants.items() if meaning not in given]:
             raise InputError(f"A sampler of a PyMC model cannot also take '{missing[0]}'.")
-        return self.function(**{name: given[meaning] for name, meaning in self.wants.items()})
+        return by_name(self.function)({name: given[meaning] for name, meaning in self.wants.items()})
 
     def __call__(self, target: "Target", draws: int, chains: int, rng: np.random.Generator) -> dict[str, Array]:
         """Arrays of shape (element, chain, draw) for each free variable."""
@@ -82,10 +82,7 @@ class Sampler:
             self._call(**density, start=start, dim=space.dim, draws=draws, chains=chains, seed=int(rng.integers(2**31)))
             for start in ([starts] if together else starts)
         ]
-        try:
-            u = np.asarray(runs[0] if together else runs, float)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"The sampler must return an array of numbers: {error}") from None
+        u = real_array("The sampler's result", runs[0] if together else runs).astype(float)
         u = u[..., None] if u.ndim == 2 and space.dim == 1 else u
         if u.ndim != 3 or u.shape[2] != space.dim:
             raise InputError(
@@ -110,7 +107,7 @@ class Target:
 
     def __call__(self, x: Array, jacobian: bool = True) -> tuple[Any, Array]:
         """The log density and its gradient, at a vector or at each row of a matrix."""
-        x = np.asarray(x, float)
+        x = real_array("The argument of the log density", x).astype(float, copy=False)
         if x.shape[-1:] != (self.compiled.dim,):
             raise InputError(
                 f"The log density takes vectors of length {self.compiled.dim}, not an array of shape {x.shape}."

@@ -3,17 +3,20 @@
 The worst risk over a grid is softened into a log-sum-exp, which Newton's method minimises over the rule's values. The
 softmax weights are then a prior to which the rule is Bayes, and the softening is taken away by degrees. The bounds
 that are reported rest on none of this: they are that prior's Bayes risk and that rule's worst risk, on finer grids.
+They have those grids' error, so they can cross, and are then reported as they are.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import linalg, special
 from scipy.interpolate import PchipInterpolator
 
 from bayespe import losses
+from bayespe.arguments import Bounds, Data, Model, ends, one_of, probability, real_array, refusal
 from bayespe.errors import InputError, ModelError, Unavailable
 from bayespe.frequentist.statistic import Statistic, find_statistic
 from bayespe.model.read import read
@@ -25,6 +28,8 @@ if TYPE_CHECKING:
 
 _GRID = 401
 _MOST_NODES = 3000
+#: The softened worst risk exceeds the true one by about the risk over the sharpness.
+_SHARPNESS = 10.0 ** np.arange(0.5, 7.1, 0.5)
 
 
 class MinimaxRule:
@@ -39,55 +44,99 @@ class MinimaxRule:
     def of_statistic(self, t: Array) -> Array:
         return self._curve(np.clip(t, self._nodes[0], self._nodes[-1]))
 
-    def __call__(self, *args: Any, **observed: Any) -> Any:
+    def __call__(self, *args: ArrayLike, **observed: ArrayLike) -> Array:
         name, shape = self._statistic.factor.name, self._statistic.shape
-        y = np.asarray(args[0] if args else observed[name], float)
+        if len(args) + (name in observed) != 1:
+            raise InputError(f"The rule takes the values of '{name}', once: write rule(values) or rule({name}=values).")
+        given = args[0] if args else observed[name]
+        y = real_array(f"'{name}'", given).astype(float)
+        if not y.size or not np.isfinite(y).all():
+            raise refusal(f"'{name}'", "one or more finite numbers", given)
         several = y.shape[len(shape) :] if y.shape[: len(shape)] == shape else y.shape if np.prod(shape) == 1 else None
         if several is None:
             raise InputError(f"The rule takes '{name}' with the shape {shape}, not {y.shape}.")
-        return self.of_statistic(self._statistic.of(y.reshape(*shape, -1))).reshape(several)[()]
+        y = y.reshape(*shape, -1)
+        with np.errstate(all="ignore"):
+            if not self._statistic.is_possible(y).all():
+                raise refusal(f"'{name}'", "values that the model can produce", given)
+        return self.of_statistic(self._statistic.of(y)).reshape(several)[()]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Minimax:
+    """A minimax rule, and the evidence that it is one.
+
+    Attributes
+    ----------
+    rule : function
+        From one data set's observed values to the estimate. It can be passed to ``risk``.
+    prior : Series
+        The least favourable prior: weights, indexed by the parameter's values.
+    lower, upper : float
+        The Bayes risk of ``prior`` and the worst risk of ``rule``. The minimax risk lies between them, but for the
+        error of the grids that they are computed on. That error can leave ``lower`` above ``upper``.
+    converged : bool
+        Whether they are within the tolerance of each other, on either side.
+    """
+
     rule: MinimaxRule
-    #: The least favourable prior: weights, indexed by the parameter's values.
     prior: "pd.Series"
-    #: The Bayes risk of ``prior`` and the worst risk of ``rule``. The minimax risk lies between them.
     lower: float
     upper: float
-    #: Whether they met to within the tolerance.
     converged: bool
 
     def __repr__(self) -> str:
         atoms = ", ".join(f"{weight:.4g} at {value:.4g}" for value, weight in self.prior.items())
         prior = atoms if len(self.prior) <= 12 else f"spread over {len(self.prior)} points"
-        caveat = "" if self.converged else " (the bounds did not meet)"
-        return f"Minimax risk between {self.lower:.8g} and {self.upper:.8g}{caveat}\nLeast favourable prior: {prior}"
+        risk = f"Minimax risk between {self.lower:.8g} and {self.upper:.8g}"
+        if self.lower > self.upper:
+            risk += f" (the bounds cross by {self.lower - self.upper:.2g}, so their numerical error is at least that)"
+        caveat = "" if self.converged else "\nThe bounds did not meet to within the tolerance."
+        return f"{risk}{caveat}\nLeast favourable prior: {prior}"
 
 
 @np.errstate(all="ignore")
 def minimax(
-    model: Any, loss: Any, *, bounds: Any = None, data: Mapping[str, Any] | None = None, tolerance: float = 3e-5
+    model: Model,
+    loss: losses.LossLike,
+    *,
+    bounds: Bounds | Mapping[str, Bounds] | None = None,
+    data: Data | None = None,
+    tolerance: float = 3e-5,
 ) -> Minimax:
     """The rule whose worst risk is least.
 
-    ``bounds`` is (lower, upper), by default the prior's support; the prior is otherwise ignored. The search stops
-    when the two bounds on the risk differ by less than ``tolerance`` times the risk.
+    Parameters
+    ----------
+    model : pm.Model
+        It needs one scalar parameter, with a scalar sufficient statistic.
+    loss : Loss or function
+        One from ``bayespe.losses``, or any function ``loss(theta, action)``.
+    bounds : (lower, upper), optional
+        The range of the parameter and of the actions. An end that is None is that of the prior's support; the prior is
+        otherwise ignored.
+    data : dict, optional
+        Replaces observed values or pm.Data by name.
+    tolerance : float
+        The search stops when the two bounds on the risk differ by less than this fraction of it.
+
+    Returns
+    -------
+    Minimax
+        The rule, the least favourable prior, and the bounds on the risk.
     """
     import pandas as pd
 
-    spec, loss = read(model, data), losses.as_loss(loss)
+    spec, loss, tolerance = read(model, data), losses.as_loss(loss), probability("tolerance", tolerance)
     support = find_support(spec)
     if sum(map(spec.size, spec.parameters)) != 1:
         raise ModelError(
             f"minimax takes a model with one scalar parameter, and this one has: {', '.join(spec.parameters)}."
         )
     (name,) = spec.parameters
-    low, high = (bounds.get(name) if isinstance(bounds, Mapping) else bounds) or (
-        support.lower[name].item(),
-        support.upper[name].item(),
-    )
+    if isinstance(bounds, Mapping):
+        bounds = {one_of("A name in bounds", key, [name]): pair for key, pair in bounds.items()}.get(name)
+    low, high = ends("bounds", bounds, (support.lower[name].item(), support.upper[name].item()))
     if not -np.inf < low < high < np.inf:
         raise InputError(
             f"minimax needs a bounded range for '{name}', and has ({low}, {high}). Give bounds=(lower, upper)."
@@ -98,7 +147,7 @@ def minimax(
     if statistic is None or coarse is None or fine is None or len(coarse[0]) > _MOST_NODES:
         raise Unavailable(
             f"minimax needs a scalar sufficient statistic for '{name}' that takes at most {_MOST_NODES} values over "
-            "the range."
+            f"the range. Check that all of ({low}, {high}) is valid for it, or narrow the bounds."
         )
     nodes, dense = coarse[0], np.interp(np.linspace(0, 1, 4 * _GRID - 3), np.linspace(0, 1, _GRID), theta)
     chance, dense_chance = (
@@ -112,9 +161,9 @@ def minimax(
     if not 0 < unit < np.inf:
         raise Unavailable(f"The loss is infinite or undefined somewhere on ({low}, {high}). Narrow the bounds.")
     lower, upper, rule, prior = -np.inf, np.inf, MinimaxRule(statistic, nodes, actions), (theta, theta)
-    for sharpness in 10.0 ** np.arange(0.5, 7.1, 0.5):
+    for sharpness in _SHARPNESS:
         actions, weights = _soft_minimax(loss, theta, chance, actions, sharpness / unit)
-        if sharpness < 0.02 / tolerance:
+        if sharpness < min(0.02 / tolerance, _SHARPNESS[-1]):
             continue
         candidate = MinimaxRule(statistic, nodes, actions)
         if (worst := _risks(loss, dense, dense_chance, candidate.of_statistic(fine[0])).max()) < upper:
@@ -131,9 +180,9 @@ def minimax(
     return Minimax(
         rule=rule,
         prior=series,
-        lower=float(min(lower, upper)),
+        lower=float(lower),
         upper=float(upper),
-        converged=bool(upper - lower <= tolerance * upper),
+        converged=bool(abs(upper - lower) <= tolerance * upper < np.inf),
     )
 
 

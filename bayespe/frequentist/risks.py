@@ -1,12 +1,27 @@
 """Frequentist and Bayes risk."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bayespe import losses
+from bayespe.arguments import (
+    Data,
+    Executor,
+    Model,
+    Names,
+    Seed,
+    check_executor,
+    labelled,
+    one_of,
+    real_array,
+    refusal,
+    some_of,
+    whole_number,
+)
 from bayespe.errors import InputError, ModelError
 from bayespe.frequentist.curves import Curves, Problem, over_prior, simulated, summed
 from bayespe.frequentist.rules import check_rule
@@ -20,22 +35,44 @@ from bayespe.numbers import Array
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
+
+type Rule = str | Callable[..., ArrayLike | Mapping[str, ArrayLike]]
+type Rules = Rule | Sequence[Rule] | Mapping[str, Rule]
+
+_FEWEST_SIMULATIONS = 20
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Risk:
-    """Arrays have an entry for each point, and for several rules a row for each. A Bayes risk has no points."""
+    """The risks of one rule or several.
 
-    value: Any
-    error: Any
-    #: Under squared loss: the bias (for a vector, its length) and the variance. Otherwise None.
-    bias: Any
-    variance: Any
+    Attributes
+    ----------
+    value, error : array or float
+        An entry for each point, and for several rules a row for each. A Bayes risk has no points. The error is a
+        standard error if the risk was simulated, and otherwise an estimate of the numerical error.
+    bias, variance : array or None
+        Under squared loss and at points: the bias (for a vector, its length) and the variance.
+    rules : tuple of str
+        The rules' names.
+    at : dict
+        The true values of each parameter, with the points along the first axis.
+    method : str
+        "sufficient statistic" or "simulation".
+    dominance : tuple
+        Pairs (better, worse): nowhere on the grid worse, and somewhere better, by more than three errors.
+    notes : tuple of str
+        Why any risk is withheld.
+    """
+
+    value: Array | float
+    error: Array | float
+    bias: Array | None
+    variance: Array | None
     rules: tuple[str, ...]
     at: Mapping[str, Array]
-    #: "sufficient statistic" or "simulation".
     method: str
-    #: Pairs (better, worse): nowhere on the grid worse, and somewhere better, by more than three errors.
     dominance: tuple[tuple[str, str], ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -53,6 +90,7 @@ class Risk:
 
     @property
     def table(self) -> "pd.DataFrame":
+        """A row for each point, with each rule's risk and its error."""
         import pandas as pd
 
         columns = {
@@ -71,86 +109,142 @@ class Risk:
         table = self.table.to_string(index=False, max_rows=25, float_format="{:.6g}".format)
         return "\n".join([f"{'Risk' if self.at else 'Bayes risk'} by {self.method}", table, *verdicts, *self.notes])
 
-    def plot(self) -> Any:
-        """The risk curves. Returns the figure."""
+    def plot(self) -> "Figure":
+        """The risk curves.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
         from bayespe.pictures.checks import plot_risk
 
         return plot_risk(self.table, self.rules, self.dominance)
 
 
 def _problem(
-    model: Any, data: Mapping[str, Any] | None, rule: Any, loss: Any, of: Any, default: Sequence[str] | None
+    model: Any, data: Mapping[str, Any] | None, rule: Any, loss: Any, of: Any, at: Mapping[str, Any]
 ) -> Problem:
     spec = read(model, data)
     if not spec.observed:
         raise ModelError("The model has no observed variable, so there are no data for a rule to act on.")
-    several = rule if isinstance(rule, Mapping | list | tuple) else [rule]
-    rules = dict(several) if isinstance(several, Mapping) else {}
-    for one in () if isinstance(several, Mapping) else several:
-        name = one if isinstance(one, str) else getattr(one, "__name__", "rule").replace("<lambda>", "rule")
-        rules[name if name not in rules else f"{name} {len(rules) + 1}"] = one
+    known = [*spec.parameters, *spec.deterministics]
+    estimated = [one_of("A name in at", name, spec.parameters) for name in at or spec.parameters]
+    names = estimated if of is None else some_of("of", of, known)
+    return Problem(model, data, spec, find_support(spec), _rules(rule), losses.as_loss(loss), names)
+
+
+def _rules(rule: Any) -> dict[str, Any]:
+    rules = {}
+    if isinstance(rule, Mapping):
+        rules = {str(name): one for name, one in labelled("rule", rule, "a dict of at least one named rule").items()}
+    else:
+        for one in rule if isinstance(rule, list | tuple) and rule else [rule]:
+            name = one if isinstance(one, str) else getattr(one, "__name__", "rule").replace("<lambda>", "rule")
+            rules[name if name not in rules else f"{name} {len(rules) + 1}"] = one
     for one in rules.values():
         check_rule(one)
-    names = [of] if isinstance(of, str) else list(of or default or spec.parameters)
-    for name in names:
-        if name not in spec.parameters and name not in spec.deterministics:
-            raise InputError(
-                f"The model has no variable '{name}'. It has: {', '.join([*spec.parameters, *spec.deterministics])}."
-            )
-    return Problem(model, data, spec, find_support(spec), rules, losses.as_loss(loss), names)
+    return rules
+
+
+def _simulation(
+    seed: Seed, simulations: int | None, executor: Executor | None
+) -> tuple[int, int | None, Executor | None]:
+    """Checked whether or not a simulation turns out to be needed."""
+    check_executor(executor)
+    count = None if simulations is None else whole_number("simulations", simulations, _FEWEST_SIMULATIONS)
+    return whole_seed(seed), count, executor
 
 
 def risk(
-    model: Any,
-    rule: Any,
-    loss: Any,
+    model: Model,
+    rule: Rules,
+    loss: losses.LossLike,
     *,
-    at: Mapping[str, Any],
-    seed: int | None = None,
-    of: str | Sequence[str] | None = None,
-    data: Mapping[str, Any] | None = None,
+    at: Mapping[str, ArrayLike],
+    seed: Seed = None,
+    of: Names | None = None,
+    data: Data | None = None,
     simulations: int | None = None,
-    executor: Any = None,
+    executor: Executor | None = None,
 ) -> Risk:
     """The expected loss of a rule over repeated data, at each true value of the parameters.
 
     Parameters
     ----------
+    model : pm.Model
+        It is never altered.
     rule : str, function, or a list or dict of them
         "bayes", "map", "mean", "median", "mle", "moments", or a function of one data set's observed variables by name.
+    loss : Loss or function
+        One from ``bayespe.losses``, or any function ``loss(theta, action)``.
     at : dict
         The points for each parameter that the data depend on. A single value holds at all points.
+    seed : int or numpy.random.Generator, optional
+        The same seed gives the same numbers.
     of : str or list, optional
         What is estimated; by default the variables in ``at``. A vector's loss is summed over its elements.
+    data : dict, optional
+        Replaces observed values or pm.Data by name, which sets the design, such as the sample size.
     simulations : int, optional
-        Data sets for each point, where there is no sufficient statistic to sum over.
+        Data sets for each point, at least 20, where there is no sufficient statistic to sum over.
     executor : concurrent.futures.Executor or distributed.Client, optional
         Spreads the simulations.
+
+    Returns
+    -------
+    Risk
+        The risk at each point, and which rules dominate.
     """
-    if not isinstance(at, Mapping) or not at:
-        raise InputError("at must map each parameter to its points, as in at={'p': [0.1, 0.5]}.")
-    problem = _problem(model, data, rule, loss, of, list(at))
+    labelled("at", at, "a dict of each parameter's points, such as {'p': [0.1, 0.5]}")
+    simulation = _simulation(seed, simulations, executor)
+    problem = _problem(model, data, rule, loss, of, at)
     points = _grid(problem, at)
-    curves = summed(problem, points) or simulated(problem, points, whole_seed(seed), simulations, executor)
+    curves = summed(problem, points) or simulated(problem, points, *simulation)
     shown = {name: np.moveaxis(x.reshape(*problem.spec.shape(name), -1), -1, 0) for name, x in points.items()}
     return _result(problem, curves, shown, isinstance(rule, Mapping | list | tuple))
 
 
 def bayes_risk(
-    model: Any,
-    rule: Any,
-    loss: Any,
+    model: Model,
+    rule: Rules,
+    loss: losses.LossLike,
     *,
-    seed: int | None = None,
-    of: str | Sequence[str] | None = None,
-    data: Mapping[str, Any] | None = None,
+    seed: Seed = None,
+    of: Names | None = None,
+    data: Data | None = None,
     simulations: int | None = None,
-    executor: Any = None,
+    executor: Executor | None = None,
 ) -> Risk:
-    """The risk of a rule, averaged over the model's prior. The arguments are those of ``risk``."""
-    problem = _problem(model, data, rule, loss, of, None)
+    """The risk of a rule, averaged over the model's prior.
+
+    Parameters
+    ----------
+    model : pm.Model
+        Its prior must be proper.
+    rule : str, function, or a list or dict of them
+        "bayes", "map", "mean", "median", "mle", "moments", or a function of one data set's observed variables by name.
+    loss : Loss or function
+        One from ``bayespe.losses``, or any function ``loss(theta, action)``.
+    seed : int or numpy.random.Generator, optional
+        The same seed gives the same numbers.
+    of : str or list, optional
+        What is estimated; by default all free variables. The loss is summed over their elements.
+    data : dict, optional
+        Replaces observed values or pm.Data by name, which sets the design, such as the sample size.
+    simulations : int, optional
+        The data sets to draw, at least 20, where there is no sufficient statistic to sum over.
+    executor : concurrent.futures.Executor or distributed.Client, optional
+        Spreads the simulations.
+
+    Returns
+    -------
+    Risk
+        One number for each rule.
+    """
+    simulation = _simulation(seed, simulations, executor)
+    problem = _problem(model, data, rule, loss, of, {})
     require_proper_prior(problem.spec, "The Bayes risk")
-    curves = over_prior(problem) or simulated(problem, None, whole_seed(seed), simulations, executor)
+    curves = over_prior(problem) or simulated(problem, None, *simulation)
     return _result(problem, curves, {}, isinstance(rule, Mapping | list | tuple))
 
 
@@ -162,18 +256,16 @@ def _grid(problem: Problem, at: Mapping[str, Any]) -> Points:
     for name in sorted(needed - set(at)):
         raise InputError(f"at needs a value for '{name}' too.")
     for name, given in at.items():
-        if name not in spec.parameters:
-            raise InputError(
-                f"at names '{name}', which is not a free variable. Those are: {', '.join(spec.parameters)}."
-            )
-        x, shape = np.asarray(given, float), spec.shape(name)
+        x, shape = real_array(f"at['{name}']", given).astype(float), spec.shape(name)
         if x.shape != shape and x.shape[1:] != shape:
             raise InputError(
                 f"Each point of '{name}' must have the shape {shape}, but at gives an array of shape {x.shape}."
             )
         points[name] = x.reshape(-1, spec.size(name)).T
         if not np.isfinite(x).all() or not x.size:
-            raise InputError(f"The points of '{name}' must be finite numbers.")
+            raise refusal(f"at['{name}']", "one or more finite numbers", given)
+        if spec.parameters[name].discrete and (x != np.rint(x)).any():
+            raise refusal(f"at['{name}']", "whole numbers, as the variable is discrete", given)
     if len(counts := {x.shape[1] for x in points.values()} - {1}) > 1:
         raise InputError(f"The parameters in at have different numbers of points: {sorted(counts)}.")
     points = {name: np.broadcast_to(x, (len(x), max(counts, default=1))) for name, x in points.items()}

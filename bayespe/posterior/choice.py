@@ -17,16 +17,24 @@ from bayespe.posterior.source import Source
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Decision:
-    """With scalar losses ``best``, ``too_close`` and ``value_of_information`` are plain values, else DataArrays."""
+    """The choice among named actions. Where the losses are vectors, every member is a DataArray.
 
-    #: Along a dimension named ``action``.
+    Attributes
+    ----------
+    expected_loss, error : DataArray
+        Each action's expected loss and its error, along a dimension named ``action``.
+    best : str
+        The name of the action with the least expected loss; empty where an expected loss does not exist.
+    too_close : bool
+        Whether the best leads another by less than three errors of the difference.
+    value_of_information, value_of_information_error : float
+        The expected loss that knowing the parameters would save, and its error.
+    """
+
     expected_loss: xr.DataArray
     error: xr.DataArray
-    #: The name of the action with the least expected loss; empty where an expected loss does not exist.
     best: "str | xr.DataArray"
-    #: Whether the best leads another by less than three errors of the difference.
     too_close: "bool | xr.DataArray"
-    #: The expected loss that knowing the parameters would save.
     value_of_information: "float | xr.DataArray"
     value_of_information_error: "float | xr.DataArray"
 
@@ -41,7 +49,7 @@ class Decision:
             return "\n".join(
                 [verdict, "Expected loss:", *rows, f"Value of perfect information: {self.value_of_information:.6g}"]
             )
-        counts = ", ".join(f"{name}: {int((self.best == name).sum())}" for name in actions)
+        counts = ", ".join(f"{name}: {int((self.best == str(name)).sum())}" for name in actions)
         best = self.best.to_series()
         table = pd.DataFrame(self.expected_loss.values.reshape(len(actions), -1).T, best.index, actions)
         table.insert(len(actions), "best", best.to_numpy(), allow_duplicates=True)
@@ -81,7 +89,7 @@ def decide(source: Source, losses: Mapping[str, Quantity]) -> Decision:
             paired = mean(lambda x, index=index: x[index] - x[best, rows])  # type: ignore[misc]
             close |= doubtful & ~(paired.value > 3 * paired.error + 1e-12 * np.abs(value[index]))
     regret = mean(lambda x: x[best, rows] - x.min(axis=0))
-    names = np.array([*losses, ""])[np.where(known, best, -1)]
+    names = np.array([*map(str, losses), ""])[np.where(known, best, -1)]
     return Decision(
         expected_loss=_labelled(value.T, layout, list(losses)),
         error=_labelled(error.T, layout, list(losses)),

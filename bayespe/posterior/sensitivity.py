@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import special
 
+from bayespe.arguments import labelled, number_list, one_of, refusal
 from bayespe.errors import InputError, ModelError
+from bayespe.functions import check_function
 from bayespe.inference.exact import Exact
 from bayespe.inference.quadrature import FULL, QUICK
 from bayespe.inference.sampling import Request
@@ -25,18 +27,27 @@ from bayespe.posterior.summary import frame
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 _LARGEST = 1000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sensitivity:
-    #: A row for each prior and element: the estimates and their errors, ``shift`` (how far the mean moved, in sds of
-    #: the original posterior; the median, where there is no mean), and the route taken.
+    """The estimates under other priors.
+
+    Attributes
+    ----------
+    table : DataFrame
+        A row for each prior and element: the estimates and their errors, ``shift`` (how far the mean moved, in sds of
+        the original posterior; the median, where there is no mean), and the route taken.
+    """
+
     table: "pd.DataFrame"
 
     @property
     def largest_shift(self) -> float:
+        """The largest ``shift`` in the table, whatever its sign."""
         return float(self.table["shift"].abs().max())
 
     def __repr__(self) -> str:
@@ -45,7 +56,13 @@ class Sensitivity:
         )
         return f"The largest shift is {self.largest_shift:.2g} posterior sds.\n{shown}"
 
-    def plot(self) -> Any:
+    def plot(self) -> "Figure":
+        """The table as a picture.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
         from bayespe.pictures.checks import plot_sensitivity
 
         return plot_sensitivity(self.table)
@@ -72,18 +89,7 @@ def sensitivity(fit: Fit, priors: Mapping[str, Any], powers: Sequence[float]) ->
 
     assert fit.source.exact is not None
     spec = fit.source.exact.spec
-    if not all(0 < power < np.inf for power in powers):
-        raise InputError(f"Powers must be positive, not {list(powers)}.")
-    variants = {f"power {power:g}": powered(spec, power) for power in powers}
-    for label, swap in priors.items():
-        swaps = (
-            swap
-            if isinstance(swap, Mapping)
-            else {label if label in spec.parameters or len(spec.parameters) > 1 else next(iter(spec.parameters)): swap}
-        )
-        variants[label] = spec
-        for name, prior in swaps.items():
-            variants[label] = with_prior(variants[label], name, prior)
+    variants = _variants(spec, priors, powers)
     names = [
         name
         for name, quantity in fit.source.quantities.items()
@@ -118,6 +124,35 @@ def sensitivity(fit: Fit, priors: Mapping[str, Any], powers: Sequence[float]) ->
         )
         table.insert(len(table.columns) - 2, "shift", moved / width)
     return Sensitivity(pd.concat(tables, names=["prior", "parameter"]))
+
+
+def _variants(spec: Spec, priors: Mapping[str, Any], powers: Sequence[float]) -> dict[str, Spec]:
+    exponents = number_list("powers", powers, "finite numbers above 0", lambda x: (x > 0) & (x < np.inf))
+    variants = {f"power {power:g}": powered(spec, power) for power in exponents.tolist()}
+    for label, swap in labelled("priors", priors, "a dict of labels, each mapped to {variable: prior}", 0).items():
+        if label == "original" or label in variants:
+            raise InputError(f"The label '{label}' in priors is that of another row of the table. Choose another.")
+        if not isinstance(swap, Mapping):
+            swap = {label if len(spec.parameters) > 1 else next(iter(spec.parameters)): swap}
+        variants[label] = spec
+        for name, prior in labelled(f"priors[{label!r}]", swap, "a dict of variables, each mapped to a prior").items():
+            _check_prior(one_of("A variable in priors", name, spec.parameters), prior, spec)
+            variants[label] = with_prior(variants[label], name, prior)
+    return variants
+
+
+def _check_prior(name: str, prior: Any, spec: Spec) -> None:
+    title, wanted = f"The new prior of '{name}'", "a distribution such as pm.Gamma.dist(2, 1), or a function of a name"
+    if hasattr(prior, "owner"):
+        if prior.owner is None or not hasattr(prior.owner.op, "ndim_supp"):
+            raise refusal(title, wanted, prior)
+        own, shape = prior.type.shape, spec.shape(name)
+        if len(own) > len(shape) or any(n not in (None, 1, m) for n, m in zip(own[::-1], shape[::-1], strict=False)):
+            raise InputError(f"{title} must fit the shape {shape}, but has the shape {own}.")
+    elif getattr(prior, "__name__", None) == "dist":
+        raise InputError(f"{title} lacks its parameters: call it, as in pm.Gamma.dist(2, 1).")
+    elif isinstance(prior, type) or not getattr(prior, "is_frozen", hasattr(prior, "to_pymc")):
+        check_function(title, prior, 1, wanted)
 
 
 def _solved(fit: Fit, spec: Spec) -> Source:

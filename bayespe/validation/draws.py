@@ -1,21 +1,28 @@
 """Brings a user's draws into the shape that the tests take."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
+from bayespe.arguments import real_array
 from bayespe.errors import InputError
 from bayespe.inference.exact import Exact
 from bayespe.labels import layout_of
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
 
+if TYPE_CHECKING:
+    from bayespe.posterior.posterior import Posterior
+
+type DrawsLike = xr.DataTree | xr.Dataset | Mapping[str, ArrayLike] | Posterior
+
 _FEWEST_DRAWS = 4
 
 
-def arrange(draws: Any, exact: Exact) -> dict[str, Array]:
+def arrange(draws: DrawsLike, exact: Exact) -> dict[str, Array]:
     """Arrays of shape (element, chain, draw) for the variables that are known exactly."""
     return arrange_for(draws, exact.spec, [name for joint in exact.joints for name in joint.laws])
 
@@ -56,10 +63,7 @@ def _checked(name: str, values: Any, spec: Spec) -> Array:
                 and len(set(labels)) == len(labels)
             ):
                 values = values.isel({dim: [list(map(str, values[dim].values)).index(str(label)) for label in labels]})
-    try:
-        x = np.asarray(values, float)
-    except (TypeError, ValueError):
-        raise InputError(f"The draws of '{name}' are not an array of numbers.") from None
+    x = real_array(f"The draws of '{name}'", values).astype(float, copy=False)
     if x.ndim != len(shape) + 2 or x.shape[2:] != shape or x.shape[1] < _FEWEST_DRAWS or not len(x):
         wanted = ", ".join(["chain", "draw", *map(str, shape)])
         raise InputError(
