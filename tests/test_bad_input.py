@@ -132,7 +132,6 @@ REFUSED = [
         [None, 3, "beta", pm.Beta, stats.beta(2, 2), pm.Beta.dist(2, 2) / 2, pm.math.constant(1), lambda: 0],
     ),
     ([lambda prior: POST.sensitivity({"p": prior})], "prior", [pm.Beta.dist, pm.Beta.dist([1, 2], 2)]),
-    ([POST.mean], "of", [{"x": [1, 2], "x_dim_0": "p"}]),
     ([from_density], "f", [stats.multivariate_normal([0, 0])]),
     ([losses.Pinball], "q", [*NOT_LEVEL, None]),
     ([losses.Linex], "c", [*NOT_NUMBER, None, 0, np.inf]),

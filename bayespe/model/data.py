@@ -63,17 +63,17 @@ def as_inputs(spec: Spec, data: Mapping[str, Any], *, batched: bool = False) -> 
 
 
 def as_numbers(name: str, given: Any) -> Array:
-    """A copy as an array of real numbers, with NaN for whatever marks a missing value."""
+    """A copy as an array of numbers, with NaN for whatever marks a missing value."""
     import pandas as pd
 
     try:
         values = np.array(given)
         if values.dtype.kind in "cmMV":
-            raise TypeError(f"they are of type {values.dtype}")
+            raise TypeError(f"they are of type {values.dtype}, and must be real")
         if values.dtype.kind not in "iufb":
             values = np.where(pd.isna(values), np.nan, values.astype(object)).astype(float)
     except (TypeError, ValueError, OverflowError) as error:
-        raise ModelError(f"The data for '{name}' are not an array of real numbers: {error}.") from None
+        raise ModelError(f"The data for '{name}' are not an array of numbers: {error}.") from None
     return np.where(given.mask, np.nan, values) if np.ma.is_masked(given) else values
 
 

@@ -56,7 +56,7 @@ def _blanked(spec: Spec, node: Node) -> Node:
 def _with_missing_observations(spec: Spec, key: str, gap: Array) -> Spec:
     owners = [factor for factor in spec.observed if factor.source == key]
     first, logps = owners[0], {factor.logp for factor in owners}
-    by_element = all(factor.logp.ndim == gap.ndim and not factor.multivariate for factor in owners)
+    by_element = all(factor.logp.ndim == gap.ndim and not factor.support_rank for factor in owners)
     readers = [*(node for node in spec.outputs if node not in logps), *(x for f in owners for x in f.arguments)]
     if by_element and not any(reads(node, [key]) for node in readers):
         return replace(spec, factors=tuple(_masked(f, ~gap) if f in owners else f for f in spec.factors))

@@ -21,7 +21,7 @@ from bayespe.errors import ModelError
 from bayespe.model.data import with_data
 from bayespe.model.evaluate import Evaluator
 from bayespe.model.fallback import PYTENSOR_LOCK
-from bayespe.model.graph import Node, constant, leaf, plain, substitute, walk
+from bayespe.model.graph import Node, constant, leaf, plain, substitute, walk, with_args
 from bayespe.model.importer import Importer, apply, is_dense, is_random
 from bayespe.model.records import Bijection, Distribution, Factor, Forward, Parameter
 from bayespe.model.spec import Spec
@@ -127,7 +127,7 @@ class _Reader:
         others = [x for x in self.values if x is not tensor]
         random, parents = set[Any](), {}
         for call in toposort([tensor], blockers=others):
-            if is_random(call) or not random.isdisjoint(call.inputs):
+            if is_random(call) or hasattr(call.op, "ndim_supp") or not random.isdisjoint(call.inputs):
                 random |= set(call.outputs)
                 parents |= {x: self.copy(x) for x in call.inputs if x not in random and is_dense(x)}
         above = set(ancestors(parents, blockers=others)) if len(self.model.observed_RVs) > 1 else ()
@@ -152,14 +152,16 @@ class _Reader:
         evaluate = Evaluator(self.data, {})
         assert factor.value is not None
         declared = evaluate.shape(factor.value)[: factor.logp.ndim]
-        written_by_user = set(walk(factor.distribution.args.values()))
+        written_by_user = set(walk(factor.arguments))
         sizes: dict[Node, Node] = {}
         for node in walk([factor.logp]):
             if node.kind == "Alloc" and node not in written_by_user and len(node.args) > len(declared):
                 given = node.args[1 : 1 + len(declared)]
                 fixed = all(step.kind != "Free" and not step.data for step in walk(given))
                 if fixed and tuple(evaluate(size).item() for size in given) == declared:
-                    sizes |= {size: apply(partial(_length, axis), factor.value) for axis, size in enumerate(given)}
+                    x, rest = substitute(node.args[:1], sizes)[0], node.args[1 + len(declared) :]
+                    lengths = [apply(partial(_length, axis, node.ndim), factor.value, x) for axis in range(len(given))]
+                    sizes[node] = with_args(node, [x, *lengths, *rest])
         return substitute([factor.logp], sizes)[0]
 
     def _distribution(self, rv: Any) -> Distribution:
@@ -254,8 +256,10 @@ class _Reader:
         return Bijection(unconstrained, self.copy(backward), self.copy(log_jacobian), self.copy(forward))
 
 
-def _length(axis: int, value: Any) -> Any:
-    return Shape_i(axis)(value)
+def _length(axis: int, ndim: int, value: Any, x: Any) -> Any:
+    """That of the value along an axis, unless it is one and broadcasts against x."""
+    length, place = Shape_i(axis)(value), axis - ndim + x.ndim
+    return length if place < 0 else pt.switch(pt.eq(length, 1), Shape_i(place)(x), length)
 
 
 def _aligned(bound: Any, rv: Any) -> Node:

@@ -81,8 +81,9 @@ class Factor:
         return list((self.forward.parents if self.forward else self.distribution.args).values())
 
     @property
-    def multivariate(self) -> bool:
-        return bool(self.forward and getattr(self.forward.variable.owner.op, "ndim_supp", 0))
+    def support_rank(self) -> int:
+        """How many axes one draw has."""
+        return (self.forward and getattr(self.forward.variable.owner.op, "ndim_supp", 0)) or 0
 
     @property
     def unmasked(self) -> Node:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.pytensorf import compile as compile_with_noise
 from pymc.pytensorf import replace_rng_nodes
 from pytensor.graph.replace import clone_replace
-from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import applys_between
 from pytensor.tensor.random.op import RandomVariable
 
@@ -20,7 +20,7 @@ from bayespe.errors import Unavailable
 from bayespe.model.evaluate import Values
 from bayespe.model.fallback import PYTENSOR_LOCK, has_loop
 from bayespe.model.graph import Node, plain, walk
-from bayespe.model.importer import Importer, converted
+from bayespe.model.importer import Importer, converted, is_dense
 from bayespe.model.kernels import kernel
 from bayespe.model.records import Factor, Forward
 from bayespe.model.spec import Spec
@@ -54,18 +54,6 @@ def simulate(spec: Spec, factor: Factor, points: Values, rng: np.random.Generato
     return draws if forward.part is None else draws[forward.part]
 
 
-def natural_shape(spec: Spec, factor: Factor) -> tuple[int, ...]:
-    """The shape of a variable that has no size of its own, but only what its arguments give it."""
-    assert factor.forward is not None and factor.value is not None
-    inputs, variable = _detached(factor.forward, None)
-    if hasattr(variable.owner.op, "ndim_supp"):
-        variable = change_dist_size(variable, None)
-    with PYTENSOR_LOCK:
-        shape = rewrite_graph(variable.shape, include=("ShapeOpt", "canonicalize"), clone=True)
-    lengths = tuple(spec.evaluate(_imported(factor.forward, inputs, shape))[:, 0].tolist())
-    return (1,) * (factor.value.ndim - len(lengths)) + lengths
-
-
 def draws_at_once(factor: Factor) -> bool:
     """Whether many draws cost little."""
     return factor.forward is None or _is_plain(_imported(factor.forward, *_detached(factor.forward, None)))
@@ -89,9 +77,15 @@ def _drawn(
 def _detached(forward: Forward, shape: tuple[int, ...] | None) -> tuple[list[Any], Any]:
     """Stand-ins for the parents, and the variable as a function of those, resized."""
     inputs = [parent.type() for parent in forward.parents]
-    variable = clone_replace(forward.variable, dict(zip(forward.parents, inputs, strict=True)))
+    stand_ins = dict(zip(forward.parents, inputs, strict=True))
+    variable = clone_replace(forward.variable, stand_ins)
     if shape is not None and (core := getattr(variable.owner.op, "ndim_supp", None)) is not None:
-        variable = change_dist_size(variable, shape[: len(shape) - core])
+        resized = change_dist_size(variable, shape[: len(shape) - core])
+        # A CustomDist is resized with the arguments that it was first declared with, and not with those it has.
+        if isinstance(variable.owner.op, CustomSymbolicDistRV):
+            pairs = zip(resized.owner.inputs[1:], variable.owner.inputs[1:], strict=False)
+            stand_ins |= {first: own for first, own in pairs if is_dense(first)}
+        variable = clone_replace(resized, stand_ins)
     return inputs, variable
 
 

@@ -110,10 +110,7 @@ class Posterior:
             of = {"value": of}
         if not isinstance(of, Mapping) or isinstance(of, xr.Dataset):
             return {name: known[name] for name in some_of("of", of, known)}
-        chosen = self._each(labelled("of", of, "a dict of at least one label, mapped to a name or a function"))
-        for label in chosen.keys() & {dim for quantity in chosen.values() for dim in quantity.layout.dims}:
-            raise InputError(f"The label '{label}' in of is the name of a dim. Choose another.")
-        return chosen
+        return self._each(labelled("of", of, "a dict of at least one label, mapped to a name or a function"))
 
     def _each(self, wanted: Mapping[str, Any]) -> dict[str, Quantity]:
         known = self._source.quantities

@@ -23,7 +23,7 @@ from bayespe.model.graph import reads
 from bayespe.model.links import Linker
 from bayespe.model.records import Factor
 from bayespe.model.shapes import misfit
-from bayespe.model.simulate import draws_at_once, natural_shape, simulate
+from bayespe.model.simulate import draws_at_once, simulate
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.posterior.derived import LARGEST_SAMPLE
@@ -55,21 +55,17 @@ def _for_new_rows(old: Spec, data: Mapping[str, Any]) -> tuple[Spec, list[str]]:
     arrays |= {key: np.ones(arrays[key].shape) for name, key in sources.items() if key in arrays and name not in held}
     new, changed = with_data(old, arrays), set(arrays)
     latent = _per_row(old, new, arrays)
+
+    def is_affected(factor: Factor) -> bool:
+        return bool(changed & factor.logp.data or factor.logp.free.intersection(latent))
+
     for factor in (factor for factor in old.observed if factor.forward):
-        if factor.source not in arrays and (changed & factor.logp.data or factor.logp.free.intersection(latent)):
-            try:
-                shape = natural_shape(new, factor)
-            except (ValueError, Misfit) as error:
-                raise InputError(
-                    f"The new data do not fit together in '{factor.name}' ({error}). Give every covariate."
-                ) from None
-            if factor.source is not None:
-                new = with_data(new, {factor.source: np.ones(shape)})
-                changed.add(factor.source)
+        if factor.source is not None and factor.source not in arrays and is_affected(factor):
+            new = with_data(new, {factor.source: np.ones(_implied_shape(new, factor.name))})
+            changed.add(factor.source)
 
     def wanted(factor: Factor) -> bool:
-        affected = changed & factor.logp.data or factor.logp.free.intersection(latent)
-        return bool(factor.forward and factor.name not in held and (affected or changed <= set(arrays)))
+        return bool(factor.forward and factor.name not in held and (is_affected(factor) or changed <= set(arrays)))
 
     new = replace(new, factors=tuple(factor for factor in new.factors if factor.role != "data" or wanted(factor)))
     if problem := misfit(replace(new, factors=tuple(new.observed), deterministics={})):
@@ -90,6 +86,19 @@ def _per_row(old: Spec, new: Spec, arrays: Mapping[str, Array]) -> list[str]:
             start = old.parameters[name].start
             found += [name] * any(spec.evaluate.shape(start) != old.shape(name) for spec in (new, longer))
     return found
+
+
+def _implied_shape(spec: Spec, name: str) -> tuple[int, ...]:
+    """The shape to which the arguments of an observed variable broadcast a single observation."""
+    factor = next(factor for factor in spec.observed if factor.name == name)
+    declared = spec.data[str(factor.source)].shape[:-1]
+    rank = len(declared) - factor.support_rank
+    single = with_data(spec, {name: np.ones((1,) * rank + declared[rank:])})
+    try:
+        shape = single.evaluate.shape(next(factor.logp for factor in single.observed if factor.name == name))
+    except Misfit as error:
+        raise InputError(f"The new data do not fit together in '{name}' ({error}). Give every covariate.") from None
+    return shape[:rank] + declared[rank:] if len(shape) >= rank else declared
 
 
 class PredictiveSource(Source):
