@@ -132,13 +132,19 @@ class Conjugate(Independent):
 def solve_scalars(spec: Spec, support: Support, linker: Linker, block: Block) -> Joint:
     priors = {name: spec.prior(name) for name in block.names}
     evidence = kernels_of(spec, support, linker, [f for f in block.factors if f.role != "prior"], block.names)
+    # All priors are matched first: one that ties two variables would make the other seem improper by itself.
+    matched = {
+        name: reduce(add, (kernel for _, kernel in statistics(spec, linker, prior)))
+        for name, prior in priors.items()
+        if prior.distribution.family != "Mixture"
+    }
     laws: dict[str, Density] = {}
     kernels, notes = {}, []
     for name, prior in priors.items():
         if prior.distribution.family == "Mixture":
             laws[name] = _mixture(spec, linker, prior, evidence[name])
             continue
-        own = reduce(add, (kernel for _, kernel in statistics(spec, linker, prior)))
+        own = matched[name]
         kernel = kernels[name] = own + evidence[name]
         if prior.distribution.family == "Dirichlet":
             if (

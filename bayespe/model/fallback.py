@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from pytensor.compile.mode import Mode
+from pytensor.compile.mode import Mode, get_mode
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import applys_between
 from pytensor.scan.op import Scan
@@ -33,9 +33,11 @@ def by_pytensor(node: Node, *args: Array) -> Array:
     compiled, results = width >= _COMPILED_FROM and has_loop(node.op), {}
     for member in range(width):
         try:
-            results[member] = _run(node, [x[..., member % x.shape[-1]] for x in args], compiled)
+            result = _run(node, [x[..., member % x.shape[-1]] for x in args], compiled)
         except np.linalg.LinAlgError:
             continue
+        if not (result.size and np.isnan(result).all()):  # A singular solve gives NaN, in a shape of its own.
+            results[member] = result
     shapes = {result.shape for result in results.values()} or {_shape(node, args)}
     if len(shapes) > 1:
         raise ModelError(
@@ -60,7 +62,7 @@ def _run(node: Node, args: Any, compiled: bool) -> Array:
 @lru_cache(maxsize=256)
 def _function(op: Any, output: int, types: tuple[tuple[str, Any], ...], compiled: bool) -> Callable[..., Any]:
     inputs = [pt.tensor(dtype=dtype, shape=shape) for dtype, shape in types]
-    mode = "NUMBA" if compiled else Mode("vm", "minimum_compile")
+    mode = "NUMBA" if compiled else Mode(get_mode("FAST_COMPILE").linker, "minimum_compile")
     result = op(*inputs, return_list=True)[output]
     return pytensor.function(inputs, result, mode=mode, on_unused_input="ignore", trust_input=True)
 

@@ -125,7 +125,7 @@ class _Reader:
 
     def _forward(self, tensor: Any) -> Forward:
         others = [x for x in self.values if x is not tensor]
-        random, parents = set[Any](), {}
+        random, parents = set[Any](), dict[Any, Node]()
         for call in toposort([tensor], blockers=others):
             if is_random(call) or hasattr(call.op, "ndim_supp") or not random.isdisjoint(call.inputs):
                 random |= set(call.outputs)
@@ -158,7 +158,9 @@ class _Reader:
             if node.kind == "Alloc" and node not in written_by_user and len(node.args) > len(declared):
                 given = node.args[1 : 1 + len(declared)]
                 fixed = all(step.kind != "Free" and not step.data for step in walk(given))
-                if fixed and tuple(evaluate(size).item() for size in given) == declared:
+                if fixed and factor.value.data & node.args[0].data and node.args[0].ndim == node.ndim:
+                    sizes[node] = substitute(node.args[:1], sizes)[0]  # It has the shape of the data already.
+                elif fixed and tuple(evaluate(size).item() for size in given) == declared:
                     x, rest = substitute(node.args[:1], sizes)[0], node.args[1 + len(declared) :]
                     lengths = [apply(partial(_length, axis, node.ndim), factor.value, x) for axis in range(len(given))]
                     sizes[node] = with_args(node, [x, *lengths, *rest])

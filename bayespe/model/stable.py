@@ -93,6 +93,8 @@ class Stabiliser:
                 power = args[1] if kind == "pow" else -1.0
                 factor = parts[0].factor and apply(pt.pow, parts[0].factor, power)
                 return _Scaled(factor, apply(pt.mul, parts[0].exponent, power))
+            case "add" if len(args) == 2 and (plus := _plus_number(parts)):
+                return plus
             case "add" | "sub":
                 return _sum([part.signed() for part in parts], kind == "sub")
         parts = [part.signed().spread(args[place]) for part, place in zip(parts, places, strict=True)]
@@ -159,13 +161,28 @@ def _shift(a: Node, b: Node | float) -> Node:
 _LEAST = -1e300  # Keeps terms that are all zero from giving inf - inf.
 
 
+def _plus_number(parts: Sequence[_Scaled]) -> _Scaled | None:
+    """c + exp(e) as one exponential, whose exponent keeps its digits where the sum is nearly c."""
+    for term, other in (parts, parts[::-1]):
+        if (
+            term.factor is None
+            and other.factor
+            and (number := _number(other.factor) or 0) > 0
+            and not other.exponent.free
+        ):
+            return _Scaled(None, apply(lambda e, c: c + pt.softplus(e - c), term.exponent, np.log(number)))
+    return None
+
+
 def _sum(parts: Sequence[_Scaled], subtract: bool) -> _Scaled:
     top = _shift(reduce(_shift, [part.exponent for part in parts]), _LEAST)
     gaps, factors = [apply(pt.sub, part.exponent, top) for part in parts], [part.full_factor for part in parts]
-    if subtract and not any(factor.free for factor in factors):  # Two numbers near 1 keep their difference.
-        return _Scaled(apply(lambda a, b, x, y: (a - b) + (a * pt.expm1(x) - b * pt.expm1(y)), *factors, *gaps), top)
+    if subtract:
+        factors[1] = apply(pt.neg, factors[1])
+    if len(parts) == 2 and not any(factor.free for factor in factors):  # Two numbers near 1 keep their difference.
+        return _Scaled(apply(lambda a, b, x, y: (a + b) + (a * pt.expm1(x) + b * pt.expm1(y)), *factors, *gaps), top)
     terms = [apply(lambda c, x: c * pt.exp(x), *pair) for pair in zip(factors, gaps, strict=True)]
-    return _Scaled(apply(pt.sub if subtract else pt.add, *terms), top)
+    return _Scaled(apply(pt.add, *terms), top)
 
 
 def _reduced(part: _Scaled, axis: Any) -> _Scaled:
