@@ -214,6 +214,12 @@ class _Marginal:
                 self._line(step, x[todo], problem[todo], None if guess is None else guess[todo]), self.tolerance / 10
             )
             for _, side in np.argwhere(table.diverges)[:1]:
+                # Far out in the other coordinates, rounding may be all that is left of the density.
+                known = self.chart.order[:step]
+                typical = self.modes[self.leading[0]]
+                if not (x[todo][:, known] == typical[problem[todo]][:, known]).all():
+                    self._inner(step, typical, np.arange(density.size))
+                    raise NoExactPosterior(f"the integral over '{density.names[rest[0]]}' does not settle in the tails")
                 raise improper(density.names[rest[0]], ("its lower end", "its upper end")[side])
             value[todo] = np.nan_to_num(table.log_total, nan=-np.inf, neginf=-np.inf)
         return value

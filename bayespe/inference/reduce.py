@@ -100,7 +100,7 @@ def _squares_nodes(spec: Spec, part: Squares, atoms: Sequence[Node]) -> list[Nod
 
     def table(values: Array) -> Array:
         """With the data sets along the last axis."""
-        return np.moveaxis(values[order].reshape(batch, -1, *values.shape[1:]), 0, -1)
+        return np.moveaxis(values[order].reshape(batch, len(order) // batch, *values.shape[1:]), 0, -1)
 
     index, matrix = table(rows.index // batch)[..., 0], table(rows.matrix)
     indexed = any(term.index.size > 1 for term in part.residual.terms)
