@@ -9,31 +9,31 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bayespe import losses, priors, testing
     from bayespe.api import exact, fit, load, validate
-    from bayespe.checking.calibration import Calibration, calibrate
-    from bayespe.checking.suite import SamplerReport, check_sampler
+    from bayespe.classical.estimators import compare_estimators, mle, moments
+    from bayespe.decision.least_favourable import Minimax, minimax
+    from bayespe.decision.risks import Risk, bayes_risk, risk
     from bayespe.errors import BayespeError, InputError, ModelError, NoExactPosterior, Unavailable
-    from bayespe.frequentist.classical import compare_estimators, mle, moments
-    from bayespe.frequentist.least_favourable import Minimax, minimax
-    from bayespe.frequentist.risks import Risk, bayes_risk, risk
-    from bayespe.inference.evidence import Evidence
     from bayespe.labels import Estimate
-    from bayespe.many.fits import Fits, fit_many
     from bayespe.numbers import Status
+    from bayespe.pipeline.batches.fits import Fits, fit_many
     from bayespe.posterior.choice import Decision
     from bayespe.posterior.posterior import Posterior
+    from bayespe.sampling.bridge import Evidence
+    from bayespe.validation.samplers.calibration import Calibration, calibrate
+    from bayespe.validation.samplers.suite import SamplerReport, check_sampler
     from bayespe.validation.verdict import Validation
 
 _HOMES = {
     "api": "exact fit load validate",
-    "checking.calibration": "Calibration calibrate",
-    "checking.suite": "SamplerReport check_sampler",
+    "validation.samplers.calibration": "Calibration calibrate",
+    "validation.samplers.suite": "SamplerReport check_sampler",
     "errors": "BayespeError InputError ModelError NoExactPosterior Unavailable",
-    "frequentist.classical": "compare_estimators mle moments",
-    "frequentist.least_favourable": "Minimax minimax",
-    "frequentist.risks": "Risk bayes_risk risk",
-    "inference.evidence": "Evidence",
+    "classical.estimators": "compare_estimators mle moments",
+    "decision.least_favourable": "Minimax minimax",
+    "decision.risks": "Risk bayes_risk risk",
+    "sampling.bridge": "Evidence",
     "labels": "Estimate",
-    "many.fits": "Fits fit_many",
+    "pipeline.batches.fits": "Fits fit_many",
     "numbers": "Status",
     "posterior.choice": "Decision",
     "posterior.posterior": "Posterior",

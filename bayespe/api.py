@@ -4,12 +4,12 @@ from os import PathLike
 
 from bayespe.arguments import Data, Model, Seed, file_path, probability
 from bayespe.errors import InputError, NoExactPosterior
-from bayespe.inference.exact import Exact
-from bayespe.inference.sampling import Request, whole_seed
 from bayespe.model.read import read
+from bayespe.pipeline.route import ALPHA, solve
 from bayespe.posterior import storage
 from bayespe.posterior.posterior import Posterior
-from bayespe.posterior.solve import ALPHA, solve
+from bayespe.sampling.run import Request, whole_seed
+from bayespe.solvers.solution import Exact
 from bayespe.validation.draws import DrawsLike, arrange
 from bayespe.validation.verdict import Validation, judge
 

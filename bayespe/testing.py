@@ -3,11 +3,11 @@
 from bayespe.api import validate
 from bayespe.arguments import Model, one_of, probability, whole_number
 from bayespe.catalogue import titles
-from bayespe.checking.adapter import SamplerLike
-from bayespe.checking.suite import SUITE, check_sampler
-from bayespe.inference.sampling import FEWEST_DRAWS
 from bayespe.posterior.posterior import Posterior
+from bayespe.sampling.run import FEWEST_DRAWS
 from bayespe.validation.draws import DrawsLike
+from bayespe.validation.samplers.adapter import SamplerLike
+from bayespe.validation.samplers.suite import SUITE, check_sampler
 
 __all__ = ["SUITE", "assert_matches_posterior", "assert_sampler_passes", "suite"]
 

@@ -16,7 +16,7 @@ from scipy import stats
 
 import bayespe as bpe
 from bayespe import catalogue
-from bayespe.checking.samplers import NAMED
+from bayespe.validation.samplers.named import NAMED
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from oracles import build, correlated

@@ -14,13 +14,14 @@ from pymc.model.transform.conditioning import remove_value_transforms
 from scipy import stats
 
 from bayespe import catalogue
-from bayespe.inference.diagnostics import mixing
-from bayespe.inference.reduce import reduced
-from bayespe.model import cache, compiled
+from bayespe.compile import cache
+from bayespe.compile import density as compiled
+from bayespe.compile.unconstrained import Unconstrained
 from bayespe.model.read import read
 from bayespe.model.support import find_support
-from bayespe.model.unconstrained import Unconstrained
 from bayespe.numerics import chains
+from bayespe.sampling.diagnostics import mixing
+from bayespe.simplify.sufficient import reduced
 
 
 def density_of(model):

@@ -10,11 +10,11 @@ from pytensor.tensor.math import Min
 from pytensor.tensor.shape import Shape_i
 from scipy import sparse
 
-from bayespe.model.evaluate import Evaluator, Program
-from bayespe.model.graph import leaf, walk
-from bayespe.model.importer import Importer
-from bayespe.model.kernels import ELEMENTWISE, KERNELS
-from bayespe.model.stable import Stabiliser
+from bayespe.graph.evaluate import Evaluator, Program
+from bayespe.graph.importer import Importer
+from bayespe.graph.kernels import ELEMENTWISE, KERNELS
+from bayespe.graph.nodes import leaf, walk
+from bayespe.graph.stable import Stabiliser
 
 x, y, m, cube = pt.dvector(), pt.dvector(), pt.dmatrix(), pt.dtensor3()
 k, index = pt.lscalar(), pt.lvector()

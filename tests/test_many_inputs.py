@@ -18,9 +18,9 @@ from scipy import special
 
 import bayespe as bpe
 from bayespe import catalogue
-from bayespe.checking import adapter
-from bayespe.many import worker
-from bayespe.many.fingerprint import fingerprint
+from bayespe.pipeline.batches import worker
+from bayespe.pipeline.batches.fingerprint import fingerprint
+from bayespe.validation.samplers import adapter
 
 
 def shop(sales=(0,), visits=(100,)):

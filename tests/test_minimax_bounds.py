@@ -4,7 +4,7 @@ import pymc as pm
 import pytest
 
 import bayespe as bpe
-from bayespe.frequentist import least_favourable
+from bayespe.decision import least_favourable
 from bayespe.losses import Squared
 
 with pm.Model() as MODEL:

@@ -13,11 +13,11 @@ from scipy import stats
 
 import bayespe as bpe
 from bayespe.conjugate.rules import LIKELIHOODS, PRIORS, RULES
-from bayespe.inference.integrated import integrate
-from bayespe.inference.quadrature import FULL
 from bayespe.model.blocks import find_blocks
 from bayespe.model.read import read
 from bayespe.model.support import find_support
+from bayespe.solvers.integrated import integrate
+from bayespe.solvers.quadrature import FULL
 
 Y = np.array([0.7, 1.9, 1.2, 3.1])
 

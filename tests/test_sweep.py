@@ -9,12 +9,12 @@ from scipy import stats
 from vocabulary import CASES, DISTRIBUTIONS, NOT_DENSITIES, PROCESSES, model_of
 
 import bayespe as bpe
-from bayespe.inference.reduce import reduced
-from bayespe.model.compiled import Compiled, NoGradient
+from bayespe.compile.density import Compiled, NoGradient
+from bayespe.compile.unconstrained import Unconstrained
 from bayespe.model.read import read
 from bayespe.model.simulate import simulate
 from bayespe.model.support import find_support
-from bayespe.model.unconstrained import Unconstrained
+from bayespe.simplify.sufficient import reduced
 
 #: PyMC's own stabilising rewrites, with nothing to compile.
 MODE = pytensor.compile.get_mode("FAST_COMPILE").including("canonicalize", "stabilize", "specialize")

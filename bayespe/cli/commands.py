@@ -91,7 +91,7 @@ def _estimate(options: argparse.Namespace) -> Result:
     if options.csv:
         write_csv(posterior.summary().rename_axis("parameter"), options.csv)
     if options.report:
-        from bayespe.pictures.report import page
+        from bayespe.plots.report import page
 
         try:
             source = (
@@ -206,8 +206,8 @@ def _across_prior(model: Any) -> dict[str, Any]:
     """The central 98% of the first variable's prior, with the others at their medians."""
     import numpy as np
 
-    from bayespe.inference.prior import draw_prior
     from bayespe.model.read import read
+    from bayespe.solvers.prior import draw_prior
 
     spec = read(model)
     if any(map(spec.shape, spec.parameters)):

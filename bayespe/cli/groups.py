@@ -10,10 +10,10 @@ import pandas as pd
 from bayespe.cli.inputs import Inputs
 from bayespe.errors import BayespeError, InputError, ModelError
 from bayespe.foreign import guarded
-from bayespe.many.fingerprint import fingerprint
-from bayespe.many.fits import Fits, fit_many
-from bayespe.many.placeholders import in_defaults, in_model
 from bayespe.model.read import read
+from bayespe.pipeline.batches.fingerprint import fingerprint
+from bayespe.pipeline.batches.fits import Fits, fit_many
+from bayespe.pipeline.batches.placeholders import in_defaults, in_model
 
 
 def fit_groups(inputs: Inputs, options: argparse.Namespace) -> Fits:

@@ -14,12 +14,12 @@ import numpy as np
 
 from bayespe import catalogue
 from bayespe.errors import InputError, ModelError
-from bayespe.many.placeholders import in_defaults, is_rows
-from bayespe.model.graph import walk
+from bayespe.graph.nodes import walk
 from bayespe.model.read import read
 from bayespe.model.support import find_support
 from bayespe.names import key, match
 from bayespe.numbers import Array
+from bayespe.pipeline.batches.placeholders import in_defaults, is_rows
 
 if TYPE_CHECKING:
     from bayespe.cli.tables import Table

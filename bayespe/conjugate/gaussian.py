@@ -10,11 +10,11 @@ from scipy import sparse, special
 from bayespe.conjugate.kernel import Kernel, NotConjugate
 from bayespe.conjugate.scalars import improper, kernels_of, law_of
 from bayespe.conjugate.squares import GAUSSIAN, Rows, Squares, require_direct, rows_of, squares_of, triangles
+from bayespe.graph.links import Linker
 from bayespe.laws.density import Density
 from bayespe.laws.families import Gamma, Normal, StudentT
 from bayespe.laws.joint import Joint, Points
 from bayespe.model.blocks import Block, components
-from bayespe.model.links import Linker
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array, Numbers, Status

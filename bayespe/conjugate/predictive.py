@@ -10,12 +10,12 @@ from bayespe.conjugate.gaussian import Gaussian, student
 from bayespe.conjugate.kernel import Kernel, NotConjugate
 from bayespe.conjugate.rules import RULES
 from bayespe.conjugate.scalars import Conjugate, Dirichlet
+from bayespe.graph.links import Link, Linker
 from bayespe.laws.density import Density
 from bayespe.laws.families import Beta, Gamma, Pareto
 from bayespe.laws.joint import Joint
 from bayespe.laws.law import Law
 from bayespe.laws.mapped import Mapped
-from bayespe.model.links import Link, Linker
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array

@@ -10,11 +10,11 @@ from scipy import special
 from bayespe.conjugate.kernel import Kernel, NotConjugate
 from bayespe.conjugate.statistics import by_variable, gather, row_kernel, statistics
 from bayespe.errors import ModelError
+from bayespe.graph.links import Linker
 from bayespe.laws.density import Density
 from bayespe.laws.families import Beta, Gamma, Normal, Pareto
 from bayespe.laws.joint import Independent, Joint, Points
 from bayespe.model.blocks import Block
-from bayespe.model.links import Linker
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support

@@ -7,9 +7,9 @@ from bayespe.conjugate.kernel import NotConjugate
 from bayespe.conjugate.scalars import solve_scalars
 from bayespe.conjugate.squares import GAUSSIAN
 from bayespe.conjugate.wishart import solve_wishart
+from bayespe.graph.links import Linker
 from bayespe.laws.joint import Joint
 from bayespe.model.blocks import Block
-from bayespe.model.links import Linker
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support, find_support
 from bayespe.numbers import EPSILON
@@ -34,7 +34,7 @@ def _match(spec: Spec, support: Support, block: Block) -> Joint:
     for name, family in families.items():
         if spec.parameters[name].constraint != _OWN_CONSTRAINT.get(family):
             raise NotConjugate(f"the transform of '{name}' restricts its support")
-    linker = Linker(spec, support.positive)
+    linker = Linker(spec.evaluate, support.positive)
     for name, family in families.items():
         if family == "Wishart":
             return solve_wishart(spec, linker, block, name)

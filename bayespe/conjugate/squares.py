@@ -7,8 +7,8 @@ import numpy as np
 
 from bayespe.conjugate.kernel import NotConjugate
 from bayespe.conjugate.statistics import counted, not_linear
-from bayespe.model.graph import Node, uncovered
-from bayespe.model.links import Link, Linker
+from bayespe.graph.links import Link, Linker
+from bayespe.graph.nodes import Node, uncovered
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array

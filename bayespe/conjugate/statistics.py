@@ -8,8 +8,8 @@ import numpy as np
 
 from bayespe.conjugate.kernel import Kernel, NotConjugate
 from bayespe.conjugate.rules import RULES, Rule
-from bayespe.model.graph import Node
-from bayespe.model.links import Link, Linker
+from bayespe.graph.links import Link, Linker
+from bayespe.graph.nodes import Node
 from bayespe.model.records import Distribution, Factor
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array

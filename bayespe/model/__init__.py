@@ -1,1 +1,1 @@
-"""From a PyMC model to plain records. The only package that knows PyTensor graphs."""
+"""Records read from a PyMC model: variables, factors, data, support and forward draws."""

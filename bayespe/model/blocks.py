@@ -9,9 +9,9 @@ from pytensor.tensor.elemwise import CAReduce
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from bayespe.model.graph import MOVES, Node, varying
-from bayespe.model.importer import apply
-from bayespe.model.kernels import fits, kernel, reduced_axes
+from bayespe.graph.importer import apply
+from bayespe.graph.kernels import fits, kernel, reduced_axes
+from bayespe.graph.nodes import MOVES, Node, varying
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array

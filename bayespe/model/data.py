@@ -8,9 +8,9 @@ import numpy as np
 from pytensor.tensor.elemwise import CAReduce
 
 from bayespe.errors import ModelError
+from bayespe.graph.kernels import reduced_axes
+from bayespe.graph.nodes import MOVES, SHAPE_ONLY, Node, leaf, reads, walk
 from bayespe.model.gaps import with_gaps
-from bayespe.model.graph import MOVES, SHAPE_ONLY, Node, leaf, reads, walk
-from bayespe.model.kernels import reduced_axes
 from bayespe.model.records import Factor
 from bayespe.model.shapes import misfit
 from bayespe.model.spec import Spec, require_whole, rewired

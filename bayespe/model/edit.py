@@ -8,8 +8,8 @@ import pymc as pm
 from pymc.distributions.shape_utils import change_dist_size
 
 from bayespe.errors import InputError
-from bayespe.model.graph import constant, leaf
-from bayespe.model.importer import apply
+from bayespe.graph.importer import apply
+from bayespe.graph.nodes import constant, leaf
 from bayespe.model.read import read
 from bayespe.model.records import Distribution, Factor, Parameter
 from bayespe.model.spec import Spec, rewired

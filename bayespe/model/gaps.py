@@ -13,9 +13,9 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor.elemwise import CAReduce
 
-from bayespe.model.graph import MOVES, SHAPE_ONLY, Node, constant, leaf, reads, walk
-from bayespe.model.importer import apply
-from bayespe.model.kernels import kernel, reduced_axes
+from bayespe.graph.importer import apply
+from bayespe.graph.kernels import kernel, reduced_axes
+from bayespe.graph.nodes import MOVES, SHAPE_ONLY, Node, constant, leaf, reads, walk
 from bayespe.model.records import Distribution, Factor, Parameter
 from bayespe.model.shapes import misfit
 from bayespe.model.spec import Spec

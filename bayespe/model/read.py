@@ -18,14 +18,14 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.shape import Shape_i
 
 from bayespe.errors import ModelError
+from bayespe.graph.evaluate import Evaluator
+from bayespe.graph.fallback import PYTENSOR_LOCK
+from bayespe.graph.importer import Importer, apply, is_dense, is_random
+from bayespe.graph.nodes import Node, constant, leaf, plain, substitute, walk, with_args
+from bayespe.graph.stable import Stabiliser
 from bayespe.model.data import with_data
-from bayespe.model.evaluate import Evaluator
-from bayespe.model.fallback import PYTENSOR_LOCK
-from bayespe.model.graph import Node, constant, leaf, plain, substitute, walk, with_args
-from bayespe.model.importer import Importer, apply, is_dense, is_random
 from bayespe.model.records import Bijection, Distribution, Factor, Forward, Parameter
 from bayespe.model.spec import Spec
-from bayespe.model.stable import Stabiliser
 
 # Arguments in the order in which PyMC stores them, which is not always how its users give them.
 _ARGUMENTS = {

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from bayespe.model.graph import Node, walk
+from bayespe.graph.nodes import Node, walk
 from bayespe.numbers import Array
 
 

@@ -1,6 +1,6 @@
 """Whether a model's arrays fit together, which new data may undo."""
 
-from bayespe.model.evaluate import Misfit
+from bayespe.graph.evaluate import Misfit
 from bayespe.model.spec import Spec
 
 _REMEDY = "When data change in length, every array that goes with them must be pm.Data and be replaced too."

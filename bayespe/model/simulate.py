@@ -17,11 +17,11 @@ from pytensor.graph.traversal import applys_between
 from pytensor.tensor.random.op import RandomVariable
 
 from bayespe.errors import Unavailable
-from bayespe.model.evaluate import Values
-from bayespe.model.fallback import PYTENSOR_LOCK, has_loop
-from bayespe.model.graph import Node, plain, walk
-from bayespe.model.importer import Importer, converted, is_dense
-from bayespe.model.kernels import kernel
+from bayespe.graph.evaluate import Values
+from bayespe.graph.fallback import PYTENSOR_LOCK, has_loop
+from bayespe.graph.importer import Importer, converted, is_dense
+from bayespe.graph.kernels import kernel
+from bayespe.graph.nodes import Node, plain, walk
 from bayespe.model.records import Factor, Forward
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from bayespe.errors import ModelError
-from bayespe.model.evaluate import Evaluator, Program, Values, total
-from bayespe.model.graph import Node, walk, with_args
+from bayespe.graph.evaluate import Evaluator, Program, Values, total
+from bayespe.graph.nodes import Node, walk, with_args
 from bayespe.model.records import Bijection, Distribution, Factor, Forward, Parameter
 from bayespe.numbers import Array
 

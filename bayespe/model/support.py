@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayespe.errors import ModelError
+from bayespe.graph.kernels import fits
+from bayespe.graph.links import Link, Linker
+from bayespe.graph.nodes import Node, is_number, uncovered, walk
+from bayespe.model.breakpoints import find_breakpoints
 from bayespe.model.gaps import unknown_elements, unknown_leaves
-from bayespe.model.graph import Node, is_number, uncovered, walk
-from bayespe.model.kernels import fits
-from bayespe.model.landmarks import find_landmarks
-from bayespe.model.links import Link, Linker
 from bayespe.model.records import Factor
 from bayespe.model.shapes import misfit
 from bayespe.model.spec import Spec, position, require_whole
@@ -91,7 +91,7 @@ def blame(spec: Spec, factor: Factor, bad: Array, cause: str) -> ModelError:
 
 class _Reader:
     def __init__(self, spec: Spec) -> None:
-        self.spec, self.evaluate, self.linker = spec, spec.evaluate, Linker(spec)
+        self.spec, self.evaluate, self.linker = spec, spec.evaluate, Linker(spec.evaluate)
         self.lower = {name: np.full((spec.size(name), spec.batch), -np.inf) for name in spec.parameters}
         self.upper = {name: np.full((spec.size(name), spec.batch), np.inf) for name in spec.parameters}
         self.ordered: set[tuple[Element, Element]] = set()
@@ -134,7 +134,7 @@ class _Reader:
             or factor.logp.ndim != len(spec.shape(name))
         ):
             return
-        steps = find_landmarks(spec, [name], [factor]).kinks[name]
+        steps = find_breakpoints(spec, [name], [factor]).kinks[name]
         if not steps.size or np.isnan(steps).all(axis=1).any():
             return
         steps = np.where(np.isnan(steps), steps[:, :1], steps)

@@ -8,13 +8,13 @@ import numpy as np
 import xarray as xr
 
 from bayespe.errors import Unavailable
-from bayespe.inference.prior import draw_prior, replicate
+from bayespe.estimates.derived import LARGEST_SAMPLE
 from bayespe.labels import Layout, dataset, for_arviz, layout_of
 from bayespe.laws.joint import Points
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
-from bayespe.posterior.derived import LARGEST_SAMPLE
-from bayespe.posterior.solve import Fit
+from bayespe.pipeline.route import Fit
+from bayespe.solvers.prior import draw_prior, replicate
 
 #: A group with more numbers than this is added only on request.
 CHEAP = 10**7

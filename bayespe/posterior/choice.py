@@ -8,11 +8,11 @@ import pandas as pd
 import xarray as xr
 
 from bayespe.errors import InputError
+from bayespe.estimates.quantity import Quantity
+from bayespe.estimates.source import Source
 from bayespe.labels import Layout, dataset
 from bayespe.laws.joint import Points
 from bayespe.numbers import Array, Numbers
-from bayespe.posterior.quantity import Quantity
-from bayespe.posterior.source import Source
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

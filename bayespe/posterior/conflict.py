@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bayespe.errors import Unavailable
-from bayespe.inference.likelihood import likelihood_of, maximum
-from bayespe.inference.prior import draw_data, draw_prior, prior_of, require_proper_prior
+from bayespe.estimates.source import Source
+from bayespe.graph.evaluate import total
 from bayespe.labels import layout_of
 from bayespe.model.data import with_data_sets
-from bayespe.model.evaluate import total
 from bayespe.numbers import Array
-from bayespe.posterior.source import Source
+from bayespe.solvers.likelihood import likelihood_of, maximum
+from bayespe.solvers.prior import draw_data, draw_prior, prior_of, require_proper_prior
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -29,24 +29,24 @@ from bayespe.arguments import (
 )
 from bayespe.conjugate.scalars import Mixture
 from bayespe.errors import InputError, Unavailable
-from bayespe.inference.diagnostics import Diagnostics
-from bayespe.inference.evidence import Evidence
-from bayespe.inference.exact import Exact
-from bayespe.inference.sampling import LARGEST_TRACE, whole_seed
+from bayespe.estimates.quantity import Quantity, of_function
 from bayespe.labels import Estimate, Layout, dataset
 from bayespe.laws.interval import interval_ends
 from bayespe.laws.law import Law
 from bayespe.model.data import extended
 from bayespe.numbers import Numbers, Status
+from bayespe.pipeline.route import Fit, solve
 from bayespe.posterior import summary
 from bayespe.posterior.arviz import to_tree
 from bayespe.posterior.choice import Decision, decide
 from bayespe.posterior.conflict import Conflict, conflict
 from bayespe.posterior.predictive import predictive_fit
-from bayespe.posterior.quantity import Quantity, of_function
 from bayespe.posterior.sensitivity import Sensitivity, sensitivity
-from bayespe.posterior.solve import Fit, solve
 from bayespe.posterior.storage import from_tree, stored_tree, write
+from bayespe.sampling.bridge import Evidence
+from bayespe.sampling.diagnostics import Diagnostics
+from bayespe.sampling.run import LARGEST_TRACE, whole_seed
+from bayespe.solvers.solution import Exact
 from bayespe.validation.verdict import Validation
 
 if TYPE_CHECKING:
@@ -570,7 +570,7 @@ class Posterior:
         -------
         matplotlib.figure.Figure
         """
-        from bayespe.pictures.posterior import plot_posterior
+        from bayespe.plots.posterior import plot_posterior
 
         quantities = {
             name: q for name, q in self._select(of).items() if of is not None or q.layout.size <= _LARGEST_PRINTED
@@ -591,7 +591,7 @@ class Posterior:
         -------
         matplotlib.figure.Figure
         """
-        from bayespe.pictures.posterior import plot_loss
+        from bayespe.plots.posterior import plot_loss
 
         loss, quantities = losses.as_loss(loss), self._select(of)
         return plot_loss(

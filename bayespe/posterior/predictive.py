@@ -9,7 +9,12 @@ import numpy as np
 
 from bayespe.conjugate.predictive import closed_predictive
 from bayespe.errors import InputError, Unavailable
-from bayespe.inference.prior import replicate
+from bayespe.estimates.derived import LARGEST_SAMPLE
+from bayespe.estimates.quantity import Quantity, of_variable
+from bayespe.estimates.source import SampledSource, Source
+from bayespe.graph.evaluate import Misfit
+from bayespe.graph.links import Linker
+from bayespe.graph.nodes import reads
 from bayespe.labels import layout_of
 from bayespe.laws.density import Density
 from bayespe.laws.draws import Chains, Replicates
@@ -17,19 +22,14 @@ from bayespe.laws.joint import Points
 from bayespe.laws.law import Known, Law
 from bayespe.laws.mapped import Mapped
 from bayespe.model.data import as_inputs, with_data
-from bayespe.model.evaluate import Misfit
 from bayespe.model.gaps import unpredictable
-from bayespe.model.graph import reads
-from bayespe.model.links import Linker
 from bayespe.model.records import Factor
 from bayespe.model.shapes import misfit
 from bayespe.model.simulate import draws_at_once, simulate
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array, Numbers, Status
-from bayespe.posterior.derived import LARGEST_SAMPLE
-from bayespe.posterior.quantity import Quantity, of_variable
-from bayespe.posterior.solve import Fit
-from bayespe.posterior.source import SampledSource, Source
+from bayespe.pipeline.route import Fit
+from bayespe.solvers.prior import replicate
 
 
 def predictive_fit(fit: Fit, data: Mapping[str, Any] | None) -> Fit:
@@ -106,7 +106,7 @@ class PredictiveSource(Source):
         super().__init__()
         assert parent.exact is not None
         self.parent, self.spec, self.latent = parent, spec, latent
-        linker, self.closed = Linker(spec, parent.exact.support.positive), {}
+        linker, self.closed = Linker(spec.evaluate, parent.exact.support.positive), {}
         self.quantities = {}
         for factor in spec.observed:
             assert factor.value is not None

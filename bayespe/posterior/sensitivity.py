@@ -9,10 +9,9 @@ from scipy import special
 
 from bayespe.arguments import labelled, number_list, one_of, refusal
 from bayespe.errors import InputError, ModelError
+from bayespe.estimates.quantity import Quantity
+from bayespe.estimates.source import ExactSource, SampledSource, Source
 from bayespe.functions import check_function
-from bayespe.inference.exact import Exact
-from bayespe.inference.quadrature import FULL, QUICK
-from bayespe.inference.sampling import Request
 from bayespe.laws.draws import Reweighted
 from bayespe.laws.joint import Points
 from bayespe.laws.law import Law
@@ -20,10 +19,11 @@ from bayespe.model.edit import powered, with_prior
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics import chains
-from bayespe.posterior.quantity import Quantity
-from bayespe.posterior.solve import Fit, solve_by_sampling
-from bayespe.posterior.source import ExactSource, SampledSource, Source
+from bayespe.pipeline.route import Fit, solve_by_sampling
 from bayespe.posterior.summary import frame
+from bayespe.sampling.run import Request
+from bayespe.solvers.quadrature import FULL, QUICK
+from bayespe.solvers.solution import Exact
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,7 +63,7 @@ class Sensitivity:
         -------
         matplotlib.figure.Figure
         """
-        from bayespe.pictures.checks import plot_sensitivity
+        from bayespe.plots.checks import plot_sensitivity
 
         return plot_sensitivity(self.table)
 

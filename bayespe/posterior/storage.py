@@ -12,10 +12,9 @@ import xarray as xr
 from scipy import special
 
 from bayespe.errors import InputError, Unavailable
+from bayespe.estimates.quantity import Quantity, of_variable
+from bayespe.estimates.source import SampledSource, Source
 from bayespe.files import replacing
-from bayespe.inference.diagnostics import Diagnostics
-from bayespe.inference.evidence import Evidence
-from bayespe.inference.sampling import Request
 from bayespe.labels import Layout, name_in_draws
 from bayespe.laws.controls import Controls
 from bayespe.laws.draws import Chains
@@ -23,10 +22,11 @@ from bayespe.laws.joint import Points
 from bayespe.laws.law import Known, Law
 from bayespe.laws.tabulated import SCORES, Tabulated
 from bayespe.numbers import STATUSES, Array, Numbers, Status
-from bayespe.posterior.quantity import Quantity, of_variable
-from bayespe.posterior.solve import Fit
-from bayespe.posterior.source import SampledSource, Source
+from bayespe.pipeline.route import Fit
 from bayespe.posterior.stored_labels import decoded, encoded, for_netcdf, from_netcdf
+from bayespe.sampling.bridge import Evidence
+from bayespe.sampling.diagnostics import Diagnostics
+from bayespe.sampling.run import Request
 from bayespe.validation.verdict import Validation
 
 FORMAT_VERSION = 1

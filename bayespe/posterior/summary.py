@@ -8,7 +8,7 @@ import numpy as np
 
 from bayespe.labels import Layout, with_error
 from bayespe.numbers import STATUSES, Numbers, Status
-from bayespe.posterior.solve import Fit
+from bayespe.pipeline.route import Fit
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,8 +7,6 @@ import xarray as xr
 
 from bayespe.arguments import Data, Model, Names, some_of
 from bayespe.errors import InputError, ModelError, Unavailable
-from bayespe.inference.chart import trusted_range
-from bayespe.inference.exact import Exact
 from bayespe.labels import Estimate, layout_of
 from bayespe.model.blocks import Block
 from bayespe.model.edit import held_fixed
@@ -19,8 +17,10 @@ from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.line import from_real, to_real
 from bayespe.numerics.search import Surface
 from bayespe.numerics.summit import highest
+from bayespe.pipeline.route import solve
 from bayespe.posterior.posterior import Posterior
-from bayespe.posterior.solve import solve
+from bayespe.solvers.coordinates import trusted_range
+from bayespe.solvers.solution import Exact
 
 _MOST_HYPERPARAMETERS = 10
 

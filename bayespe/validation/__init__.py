@@ -1,1 +1,1 @@
-"""The test of draws against an exact posterior."""
+"""Tests of draws and of samplers."""

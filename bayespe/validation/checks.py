@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from bayespe.inference.exact import Exact
 from bayespe.laws.density import Density, Scattered
 from bayespe.laws.families import Family
 from bayespe.numbers import Array
 from bayespe.numerics import chains
+from bayespe.solvers.solution import Exact
 from bayespe.validation.moments import TAIL_CAUTION, count_score, p_value, plain_score, positive_score
 
 #: Just inside 1%, so that draws piled up at the 1% quantile count as missing from the tail.

@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 
 from bayespe.arguments import real_array
 from bayespe.errors import InputError
-from bayespe.inference.exact import Exact
 from bayespe.labels import layout_of
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
+from bayespe.solvers.solution import Exact
 
 if TYPE_CHECKING:
     from bayespe.posterior.posterior import Posterior

@@ -9,10 +9,10 @@ import numpy as np
 from scipy import special
 
 from bayespe.arguments import probability
-from bayespe.inference.exact import Exact
 from bayespe.labels import Layout, layout_of
 from bayespe.laws.density import Density
 from bayespe.numbers import Array
+from bayespe.solvers.solution import Exact
 from bayespe.validation.checks import (
     Checks,
     dependence_checks,
@@ -89,7 +89,7 @@ class Validation:
         -------
         matplotlib.figure.Figure
         """
-        from bayespe.pictures.checks import plot_ecdf
+        from bayespe.plots.checks import plot_ecdf
 
         return plot_ecdf(self.ranks, self.alpha, f"Validation {self.verdict}")
 

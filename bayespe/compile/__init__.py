@@ -1,0 +1,1 @@
+"""The density that nutpie calls, and its cache."""

@@ -1,0 +1,315 @@
+"""Frequentist and Bayes risk."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bayespe import losses
+from bayespe.arguments import (
+    Data,
+    Executor,
+    Model,
+    Names,
+    Seed,
+    check_executor,
+    labelled,
+    one_of,
+    real_array,
+    refusal,
+    some_of,
+    whole_number,
+)
+from bayespe.decision.curves import Curves, Problem, over_prior, simulated, summed
+from bayespe.decision.rules import check_rule
+from bayespe.errors import InputError, ModelError
+from bayespe.graph.nodes import walk
+from bayespe.laws.joint import Points
+from bayespe.model.read import read
+from bayespe.model.support import find_support
+from bayespe.numbers import Array
+from bayespe.sampling.run import whole_seed
+from bayespe.solvers.prior import require_proper_prior
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+type Rule = str | Callable[..., ArrayLike | Mapping[str, ArrayLike]]
+type Rules = Rule | Sequence[Rule] | Mapping[str, Rule]
+
+_FEWEST_SIMULATIONS = 20
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Risk:
+    """The risks of one rule or several.
+
+    Attributes
+    ----------
+    value, error : array or float
+        An entry for each point, and for several rules a row for each. A Bayes risk has no points. The error is a
+        standard error if the risk was simulated, and otherwise an estimate of the numerical error.
+    bias, variance : array or None
+        Under squared loss and at points: the bias (for a vector, its length) and the variance.
+    rules : tuple of str
+        The rules' names.
+    at : dict
+        The true values of each parameter, with the points along the first axis.
+    method : str
+        "sufficient statistic" or "simulation".
+    dominance : tuple
+        Pairs (better, worse): nowhere on the grid worse, and somewhere better, by more than three errors.
+    notes : tuple of str
+        Why any risk is withheld.
+    """
+
+    value: Array | float
+    error: Array | float
+    bias: Array | None
+    variance: Array | None
+    rules: tuple[str, ...]
+    at: Mapping[str, Array]
+    method: str
+    dominance: tuple[tuple[str, str], ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def dominant(self) -> str | None:
+        """The rule that dominates all the others, if one does."""
+        return next(
+            (
+                a
+                for a in self.rules
+                if len(self.rules) > 1 and all((a, b) in self.dominance for b in self.rules if b != a)
+            ),
+            None,
+        )
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        """A row for each point, with each rule's risk and its error."""
+        import pandas as pd
+
+        columns = {
+            name: x if x.ndim == 1 else np.linalg.norm(x.reshape(len(x), -1), axis=1) for name, x in self.at.items()
+        }
+        columns = {name if self.at[name].ndim == 1 else f"|{name}|": x for name, x in columns.items()}
+        for row, rule in enumerate(self.rules):
+            for title, values in (("", self.value), (" error", self.error)):
+                columns[rule + title] = np.reshape(values, (len(self.rules), -1))[row]
+        return pd.DataFrame(columns)
+
+    def __repr__(self) -> str:
+        verdicts = [f"{a} dominates {b}." for a, b in self.dominance] or ["No rule dominates another."] * (
+            len(self.rules) > 1
+        )
+        table = self.table.to_string(index=False, max_rows=25, float_format="{:.6g}".format)
+        return "\n".join([f"{'Risk' if self.at else 'Bayes risk'} by {self.method}", table, *verdicts, *self.notes])
+
+    def plot(self) -> "Figure":
+        """The risk curves.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
+        from bayespe.plots.checks import plot_risk
+
+        return plot_risk(self.table, self.rules, self.dominance)
+
+
+def _problem(
+    model: Any, data: Mapping[str, Any] | None, rule: Any, loss: Any, of: Any, at: Mapping[str, Any]
+) -> Problem:
+    spec = read(model, data)
+    if not spec.observed:
+        raise ModelError("The model has no observed variable, so there are no data for a rule to act on.")
+    known = [*spec.parameters, *spec.deterministics]
+    estimated = [one_of("A name in at", name, spec.parameters) for name in at or spec.parameters]
+    names = estimated if of is None else some_of("of", of, known)
+    return Problem(model, data, spec, find_support(spec), _rules(rule), losses.as_loss(loss), names)
+
+
+def _rules(rule: Any) -> dict[str, Any]:
+    rules = {}
+    if isinstance(rule, Mapping):
+        rules = {str(name): one for name, one in labelled("rule", rule, "a dict of at least one named rule").items()}
+    else:
+        for one in rule if isinstance(rule, list | tuple) and rule else [rule]:
+            name = one if isinstance(one, str) else getattr(one, "__name__", "rule").replace("<lambda>", "rule")
+            rules[name if name not in rules else f"{name} {len(rules) + 1}"] = one
+    for one in rules.values():
+        check_rule(one)
+    return rules
+
+
+def _simulation(
+    seed: Seed, simulations: int | None, executor: Executor | None
+) -> tuple[int, int | None, Executor | None]:
+    """Checked whether or not a simulation turns out to be needed."""
+    check_executor(executor)
+    count = None if simulations is None else whole_number("simulations", simulations, _FEWEST_SIMULATIONS)
+    return whole_seed(seed), count, executor
+
+
+def risk(
+    model: Model,
+    rule: Rules,
+    loss: losses.LossLike,
+    *,
+    at: Mapping[str, ArrayLike],
+    seed: Seed = None,
+    of: Names | None = None,
+    data: Data | None = None,
+    simulations: int | None = None,
+    executor: Executor | None = None,
+) -> Risk:
+    """The expected loss of a rule over repeated data, at each true value of the parameters.
+
+    Parameters
+    ----------
+    model : pm.Model
+        It is never altered.
+    rule : str, function, or a list or dict of them
+        "bayes", "map", "mean", "median", "mle", "moments", or a function of one data set's observed variables by name.
+    loss : Loss or function
+        One from ``bayespe.losses``, or any function ``loss(theta, action)``.
+    at : dict
+        The points for each parameter that the data depend on. A single value holds at all points.
+    seed : int or numpy.random.Generator, optional
+        The same seed gives the same numbers.
+    of : str or list, optional
+        What is estimated; by default the variables in ``at``. A vector's loss is summed over its elements.
+    data : dict, optional
+        Replaces observed values or pm.Data by name, which sets the design, such as the sample size.
+    simulations : int, optional
+        Data sets for each point, at least 20, where there is no sufficient statistic to sum over.
+    executor : concurrent.futures.Executor or distributed.Client, optional
+        Spreads the simulations.
+
+    Returns
+    -------
+    Risk
+        The risk at each point, and which rules dominate.
+    """
+    labelled("at", at, "a dict of each parameter's points, such as {'p': [0.1, 0.5]}")
+    simulation = _simulation(seed, simulations, executor)
+    problem = _problem(model, data, rule, loss, of, at)
+    points = _grid(problem, at)
+    curves = summed(problem, points) or simulated(problem, points, *simulation)
+    shown = {name: np.moveaxis(x.reshape(*problem.spec.shape(name), -1), -1, 0) for name, x in points.items()}
+    return _result(problem, curves, shown, isinstance(rule, Mapping | list | tuple))
+
+
+def bayes_risk(
+    model: Model,
+    rule: Rules,
+    loss: losses.LossLike,
+    *,
+    seed: Seed = None,
+    of: Names | None = None,
+    data: Data | None = None,
+    simulations: int | None = None,
+    executor: Executor | None = None,
+) -> Risk:
+    """The risk of a rule, averaged over the model's prior.
+
+    Parameters
+    ----------
+    model : pm.Model
+        Its prior must be proper.
+    rule : str, function, or a list or dict of them
+        "bayes", "map", "mean", "median", "mle", "moments", or a function of one data set's observed variables by name.
+    loss : Loss or function
+        One from ``bayespe.losses``, or any function ``loss(theta, action)``.
+    seed : int or numpy.random.Generator, optional
+        The same seed gives the same numbers.
+    of : str or list, optional
+        What is estimated; by default all free variables. The loss is summed over their elements.
+    data : dict, optional
+        Replaces observed values or pm.Data by name, which sets the design, such as the sample size.
+    simulations : int, optional
+        The data sets to draw, at least 20, where there is no sufficient statistic to sum over.
+    executor : concurrent.futures.Executor or distributed.Client, optional
+        Spreads the simulations.
+
+    Returns
+    -------
+    Risk
+        One number for each rule.
+    """
+    simulation = _simulation(seed, simulations, executor)
+    problem = _problem(model, data, rule, loss, of, {})
+    require_proper_prior(problem.spec, "The Bayes risk")
+    curves = over_prior(problem) or simulated(problem, None, *simulation)
+    return _result(problem, curves, {}, isinstance(rule, Mapping | list | tuple))
+
+
+def _grid(problem: Problem, at: Mapping[str, Any]) -> Points:
+    spec, points = problem.spec, {}
+    needed = frozenset().union(
+        *(factor.logp.free for factor in spec.observed), *(spec.node(name).free for name in problem.names)
+    )
+    for name in sorted(needed - set(at)):
+        raise InputError(f"at needs a value for '{name}' too.")
+    for name, given in at.items():
+        x, shape = real_array(f"at['{name}']", given).astype(float), spec.shape(name)
+        if x.shape != shape and x.shape[1:] != shape:
+            raise InputError(
+                f"Each point of '{name}' must have the shape {shape}, but at gives an array of shape {x.shape}."
+            )
+        points[name] = x.reshape(-1, spec.size(name)).T
+        if not np.isfinite(x).all() or not x.size:
+            raise refusal(f"at['{name}']", "one or more finite numbers", given)
+        if spec.parameters[name].discrete and (x != np.rint(x)).any():
+            raise refusal(f"at['{name}']", "whole numbers, as the variable is discrete", given)
+    if len(counts := {x.shape[1] for x in points.values()} - {1}) > 1:
+        raise InputError(f"The parameters in at have different numbers of points: {sorted(counts)}.")
+    points = {name: np.broadcast_to(x, (len(x), max(counts, default=1))) for name, x in points.items()}
+    # The true value may lie outside the prior's support, but not outside the likelihood's.
+    for factor in spec.observed:
+        checks = [
+            c
+            for node in walk([factor.logp])
+            if node.kind == "Check"
+            for c in node.args[1:]
+            if c.free and not c.data & factor.value.data  # type: ignore[union-attr]
+        ]
+        for holds in spec.run(checks, points) if checks and factor.distribution.family != "Uniform" else ():
+            for index in np.flatnonzero(~holds.all(axis=0))[:1]:
+                raise InputError(f"Point {index} of at is not a valid parameter for '{factor.name}'.")
+    return points
+
+
+@np.errstate(all="ignore")
+def _result(problem: Problem, curves: Curves, at: Mapping[str, Array], several: bool) -> Risk:
+    names, lead = tuple(problem.rules), curves.value - curves.value[:, None]
+    margin = 3 * np.nan_to_num(curves.paired)
+    beats = (lead >= -margin).all(axis=2) & (lead > margin).any(axis=2)
+    notes = [
+        f"The risk of {name} is withheld at {np.isnan(row).sum()} point(s): the rule gives no estimate for some data "
+        "sets, "
+        "or its losses are too heavy-tailed to average."
+        for name, row in zip(names, curves.value, strict=True)
+        if np.isnan(row).any()
+    ]
+
+    def shaped(x: Array) -> Any:
+        x = x if at else x[:, 0]
+        return x if several else x[0] if at else float(x[0])
+
+    squared = isinstance(problem.loss, losses.Squared) and bool(at)
+    return Risk(
+        value=shaped(curves.value),
+        error=shaped(curves.error),
+        rules=names,
+        at=at,
+        method=curves.method,
+        notes=tuple(notes),
+        bias=shaped(curves.bias) if squared else None,
+        variance=shaped(np.maximum(curves.value - curves.bias**2, 0)) if squared else None,
+        dominance=tuple((names[a], names[b]) for a, b in np.argwhere(beats)),
+    )

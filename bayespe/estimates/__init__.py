@@ -1,0 +1,1 @@
+"""From a solution or from draws to the law of any quantity."""

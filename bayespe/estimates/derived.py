@@ -1,0 +1,153 @@
+"""The law of a function of exactly known variables, by the most exact route that serves each of its elements."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from scipy import special
+
+from bayespe.conjugate.gaussian import student
+from bayespe.conjugate.predictive import linear_form, matrices_of
+from bayespe.estimates.quantity import Quantity
+from bayespe.graph.links import Linker
+from bayespe.laws.density import Density
+from bayespe.laws.draws import Replicates
+from bayespe.laws.joint import Points
+from bayespe.laws.law import Known, Law, Stitched
+from bayespe.laws.mapped import Mapped
+from bayespe.numbers import Array, Numbers, Status
+from bayespe.numerics.line import ranks
+from bayespe.solvers.solution import Exact
+
+_CONSTANT, _SEVERAL = -1, -2
+_MOST_OUTPUTS_EACH = 32
+_RUNS = 16
+#: The most numbers held for one quantity: its elements times the draws.
+LARGEST_SAMPLE = 2 * 10**8
+
+
+def derived_law(exact: Exact, quantity: Quantity, *, may_sample: bool = True) -> Law | None:
+    """None if some element would need sampling, and that is not allowed."""
+    laws = exact.laws
+    if quantity.variable in laws:
+        return laws[quantity.variable]
+    if not quantity.needs:
+        return Known(Numbers.of(quantity.compute({})[:, 0]))
+    link = Linker(exact.spec.evaluate)(quantity.node) if quantity.node is not None else None
+    if link is not None and (form := linear_form(exact.spec, exact.joints, link, link.shape)) is not None:
+        centre, variance, nu = form
+        fixed = variance == 0
+        return _stitched(
+            [
+                (fixed, Known(Numbers.of(centre[fixed]))),
+                (~fixed, student(centre[~fixed], np.sqrt(variance[~fixed]), nu[~fixed])),
+            ]
+        )
+    densities = {name: law for name in sorted(quantity.needs) if isinstance(law := laws.get(name), Density)}
+    size = quantity.layout.size * exact.spec.batch
+    source = np.full(size, _SEVERAL)
+    parts: list[tuple[Array, Law]] = []
+    if len(densities) == len(quantity.needs):
+        source, values = _sources(quantity, densities, size)
+        parts.append((source == _CONSTANT, Known(Numbers.of(values[source == _CONSTANT]))))
+        first = 0
+        for name, law in densities.items():
+            if (own := (source >= first) & (source < first + law.size)).any():
+                parts.append((own, _mapped(quantity, densities, name, np.flatnonzero(own), source[own] - first)))
+            first += law.size
+    if (rest := source == _SEVERAL).any():
+        if not may_sample:
+            return None
+        sampled = _sampled(exact, quantity, rest)
+        if (
+            link is not None
+            and link.direct
+            and link.power == 1
+            and quantity.needs <= set(laws)
+            and isinstance(sampled, Replicates)
+        ):
+            offset, matrices = matrices_of(exact.spec, link, link.shape)
+            means = {name: laws[name].mean() for name in matrices}
+            value = offset + sum(matrix @ means[name].value for name, matrix in matrices.items())
+            error = sum(abs(matrix) @ means[name].error for name, matrix in matrices.items())
+            sampled = _WithMean(sampled, Numbers.of(value, error)[rest])
+        parts.append((rest, sampled))
+    return _stitched(parts)
+
+
+def _stitched(parts: list[tuple[Array, Law]]) -> Law:
+    used = [(np.flatnonzero(mask), law) for mask, law in parts if mask.any()]
+    return used[0][1] if len(used) == 1 else Stitched(used)
+
+
+class _WithMean(Replicates):
+    """An affine function, whose mean follows from those of its arguments."""
+
+    def __init__(self, sampled: Replicates, mean: Numbers) -> None:
+        super().__init__(sampled.values, sampled.weights)
+        self._mean = mean
+
+    def mean(self) -> Numbers:
+        return self._mean
+
+
+def _sampled(exact: Exact, quantity: Quantity, wanted: Array) -> Law:
+    rows = len(wanted) + sum(exact.spec.size(name) * exact.spec.batch for name in quantity.needs)
+    if rows * _RUNS * 256 > LARGEST_SAMPLE:
+        return Known(Numbers.withheld(int(wanted.sum()), Status.TOO_LARGE))
+    count = 2 ** int(np.clip(np.log2(2**22 / (rows * _RUNS)), 8, 13))
+    points, weights = exact.even_sample(_RUNS, count, quantity.needs)
+    return Replicates(quantity.compute(points)[wanted].reshape(-1, _RUNS, count), weights, discrete=quantity.discrete)
+
+
+def _sources(quantity: Quantity, laws: Mapping[str, Density], size: int) -> tuple[Array, Array]:
+    """The one element on which each output depends, if there is one; and the outputs at some point.
+
+    Half of the elements are changed at a time, by the bits of their position. The points reach far into the tails,
+    so that a dependence that shows only there is seen.
+    """
+    total = sum(law.size for law in laws.values())
+    count = int(np.clip(2**18 // (size + total), 4, 256))
+    rng, ends = np.random.default_rng(0), np.cumsum([law.size for law in laws.values()])[:-1]
+    levels = special.ndtr(np.linspace(-6.5, 6.5, 2 * count))
+    spread = rng.permuted(np.concatenate([law.spread(levels) for law in laws.values()]), axis=1)
+    base, other = spread[:, :count], spread[:, count:]
+
+    def at(x: Array) -> Array:
+        return quantity.compute(dict(zip(laws, np.split(x, ends), strict=True)))
+
+    before = at(base)
+
+    def changes(moved: Array) -> Array:
+        after = at(np.where(moved[:, None], other, base))
+        return ((after != before) & ~(np.isnan(after) & np.isnan(before))).any(axis=1)
+
+    source, several = np.zeros(size, int), ~changes(np.ones(total, bool)) & (total > 1)
+    constant = several.copy()
+    for bit in range(int(total - 1).bit_length()):
+        has_bit = (np.arange(total) >> bit) % 2 == 1
+        with_bit, without = changes(has_bit), changes(~has_bit)
+        source |= with_bit << bit
+        several |= with_bit == without
+    source = np.where(several, _SEVERAL, source)
+    crowded = np.bincount(source[~several], minlength=total + 1)[np.where(several, total, source)] > _MOST_OUTPUTS_EACH
+    return np.where(constant, _CONSTANT, np.where(crowded, _SEVERAL, source)), before[:, 0] * 1.0
+
+
+def _mapped(quantity: Quantity, laws: Mapping[str, Density], name: str, outputs: Array, source: Array) -> Mapped:
+    centres = {key: law.centre()[:, None] for key, law in laws.items()}
+    # Each column holds every element, so one that needs many points must not widen the arrays without bound.
+    width = max(1, 2**23 // (quantity.layout.size + sum(map(len, centres.values()))))
+
+    def f(x: Array, output: Array) -> Array:
+        x, output = np.broadcast_arrays(x, output)
+        element, flat, rows = source[output.ravel()], x.ravel(), outputs[output.ravel()]
+        part, column = np.divmod(ranks(element, laws[name].size), width)
+        values = np.empty(x.size)
+        for number in range(part.max(initial=-1) + 1):
+            own = np.flatnonzero(part == number)
+            points: Points = {key: np.repeat(centre, column[own].max() + 1, axis=1) for key, centre in centres.items()}
+            points[name][element[own], column[own]] = flat[own]
+            values[own] = quantity.compute(points)[rows[own], column[own]]
+        return values.reshape(x.shape)
+
+    return Mapped(laws[name], source, f, quantity.discrete)

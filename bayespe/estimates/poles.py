@@ -1,0 +1,95 @@
+"""Finds where a function of the parameters blows up inside the support, as a ratio does at a zero denominator.
+
+Draws rarely come near such a place, so their tails do not show it.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from bayespe.estimates.quantity import Quantity
+from bayespe.graph.nodes import walk
+from bayespe.laws.density import Density
+from bayespe.laws.joint import Points
+from bayespe.numbers import Array
+from bayespe.numerics.line import from_real, to_real
+from bayespe.solvers.solution import Exact
+
+#: In posterior sds. Beyond 40, a Normal density is zero in floating point.
+_STEPS = np.sinh(np.linspace(-1, 1, 96) * np.arcsinh(40))
+_MOST_VALUES = 2**21
+_MAY_BLOW_UP = {"truediv", "reciprocal", "pow", "tan"}
+
+#: Values at steps along a line, for some elements: a row of steps for each.
+type Along = Callable[[Array, Array], Array]
+
+
+def may_have_poles(quantity: Quantity) -> bool:
+    if quantity.variable or quantity.discrete or not quantity.needs:
+        return False
+    return quantity.node is None or any(
+        node.kind in _MAY_BLOW_UP and node.args[-1 if node.kind == "truediv" else 0].free
+        for node in walk([quantity.node])
+    )
+
+
+@np.errstate(all="ignore")
+def pole_orders(quantity: Quantity, exact: Exact, draws: Points) -> Array:
+    """For each element, the highest order of a pole toward -inf and toward +inf, along lines through one draw."""
+    start, rng = {name: draws[name][:, :1] for name in quantity.needs}, np.random.default_rng(0)
+    orders = np.zeros((len(quantity.compute(start)), 2))
+    tied = {name for pair in exact.support.ordered for name, _ in pair}
+    for name in sorted(quantity.needs - tied):
+        if exact.spec.parameters[name].discrete or exact.spec.parameters[name].bijection is not None:
+            continue
+        law = exact.laws.get(name)
+        bounds = law.bounds() if isinstance(law, Density) else (exact.support.lower[name], exact.support.upper[name])
+        lower, upper = (bound.reshape(-1, 1) for bound in bounds)
+        sd = to_real(draws[name], lower, upper).std(axis=1, keepdims=True)
+        # All elements together, which finds a zero of each or of their sum; then at odds, for their differences.
+        for direction in [sd] + [sd * rng.uniform(-1, 1, sd.shape)] * (len(sd) > 1):
+            orders = np.maximum(orders, _orders(_line(quantity, start, name, direction, lower, upper), len(orders)))
+    return orders
+
+
+def _line(quantity: Quantity, start: Points, name: str, direction: Array, lower: Array, upper: Array) -> Along:
+    origin = to_real(start[name], lower, upper)
+
+    def compute(steps: Array) -> Array:
+        x = from_real(origin + direction * steps, lower, upper)
+        points = {other: np.repeat(value, x.shape[1], axis=1) for other, value in start.items()}
+        return quantity.compute(points | {name: np.where((lower < x) & (x < upper), x, np.nan)})
+
+    def along(element: Array, steps: Array) -> Array:
+        distinct, place = np.unique(steps, return_inverse=True)
+        if len(distinct) <= len(_STEPS) or len(distinct) * max(element.max() + 1, len(direction)) <= _MOST_VALUES:
+            return compute(distinct)[element[:, None], place]
+        if element.max() >= len(direction):
+            return np.full(steps.shape, np.nan)
+        # Too many to take in turn, so each element moves the input in its own place.
+        own = np.zeros((len(direction), steps.shape[1]))
+        own[element] = steps
+        return compute(own)[element]
+
+    return along
+
+
+def _orders(along: Along, size: int) -> Array:
+    """Close in on each element's sharpest peak. A smooth one flattens, and a pole grows as a power of the distance."""
+    element, steps, orders = np.arange(size), np.tile(_STEPS, (size, 1)), np.zeros((size, 2))
+    for _ in range(11):
+        values = np.abs(along(element, steps))
+        left, middle, right = values[:, :-2], values[:, 1:-1], values[:, 2:]
+        sharp = (
+            (middle >= left) & (middle >= right) & (np.minimum(left, right) < 0.9 * middle) & (left + right < np.inf)
+        )
+        peak, kept = np.where(sharp, middle, -1).argmax(axis=1), np.flatnonzero(sharp.any(axis=1))
+        if not kept.size:
+            return orders
+        element, low, high = element[kept], steps[kept, peak[kept]], steps[kept, peak[kept] + 2]
+        steps = np.linspace(low, high, 10, axis=1)
+    for side in (-1, 1):
+        near, far = along(element, ((low + high) / 2)[:, None] + side * (high - low)[:, None] * [300, 3000]).T
+        order = np.round(np.nan_to_num(np.log10(near / far), posinf=0), 2)
+        np.maximum.at(orders, (element, (near > 0).astype(int)), order)
+    return orders

@@ -1,1 +1,0 @@
-"""Classical estimators, and the comparison of rules by their risk."""

@@ -1,1 +1,0 @@
-"""Ways to a posterior: quadrature, modes, NUTS and evidence."""

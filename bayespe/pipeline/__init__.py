@@ -1,0 +1,1 @@
+"""The one route from a model to a result, for one data set or many."""

@@ -1,0 +1,1 @@
+"""Samplers, their draws and their diagnostics."""

@@ -1,0 +1,157 @@
+"""Where the sampler starts, and the frame in which the posterior is nearly a standard Normal."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+import scipy
+
+from bayespe.compile.density import Compiled
+from bayespe.conjugate.scalars import improper
+from bayespe.model.blocks import Block
+from bayespe.numbers import Array
+from bayespe.numerics.climb import Summits
+from bayespe.numerics.line import from_real
+from bayespe.numerics.search import Found, Surface, search
+from bayespe.solvers.mode import compiled_surface, start_point
+from bayespe.solvers.quadrature import no_density
+
+#: Above this many coordinates, a dense frame costs more than it saves.
+LARGEST_DENSE = 100
+_STARTS = 32
+MAYBE_IMPROPER = ("Flat", "HalfFlat", "CustomDist")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Start:
+    centre: Array
+    #: Lower triangular, or the diagonal alone.
+    frame: Array
+    #: Valid points in units of the frame, spread wider than the posterior and over all its modes.
+    starts: Array
+    #: The separate modes whose mass matters.
+    modes: Summits | None = None
+    #: Whether the frame fits the posterior, so that a short warm-up will do.
+    fitted: bool = False
+
+    def refitted(self, u: Array) -> "Start":
+        """With the frame taken from draws."""
+        u = u.reshape(-1, u.shape[-1])
+        sd = u.std(axis=0)
+        if not (sd > 0).all():
+            return self
+        frame = sd
+        if self.frame.ndim == 2 and len(u) > 10 * len(sd):
+            frame = sd[:, None] * np.linalg.cholesky(np.atleast_2d(np.corrcoef(u.T)) + 1e-10 * np.eye(len(sd)))
+        starts = self.centre + (self.starts @ self.frame.T if self.frame.ndim == 2 else self.starts * self.frame)
+        return replace(self, centre=u.mean(axis=0), frame=frame, starts=_in_frame(starts, u.mean(axis=0), frame))
+
+    def missed(self, u: Array) -> int:
+        """How many of the modes are the nearest to no draw."""
+        if self.modes is None or len(self.modes.u) < 2:
+            return 0
+        u = u.reshape(-1, u.shape[-1])
+        distance = np.linalg.norm(np.linalg.solve(self.modes.frame, (u - self.modes.u[:, None]).mT), axis=1)
+        return int((distance.min(axis=1) > 4 + np.sqrt(u.shape[1])).sum())
+
+
+def _in_frame(u: Array, centre: Array, frame: Array) -> Array:
+    return (u - centre) / frame if frame.ndim == 1 else np.linalg.solve(frame, (u - centre).T).T.copy()
+
+
+@np.errstate(all="ignore")
+def find_start(
+    compiled: Compiled, rng: np.random.Generator, hints: Array | None = None, solved: Collection[str] = ()
+) -> Start:
+    """``hints`` are unconstrained points of the posterior. That of the ``solved`` variables is known to be proper."""
+    space, dim = compiled.space, compiled.dim
+    start = np.nan_to_num(space.unconstrain(start_point(space.spec))[0], posinf=0, neginf=0)
+    if dim > LARGEST_DENSE:
+        return _large(compiled, start if hints is None else hints[0], rng)
+    surface = compiled_surface(compiled, list(space.shapes), start, jacobian=True)[0]
+    found = search(surface, by_mass=True, hints=None if hints is None else (hints, np.zeros(len(hints), int)))
+    if not len(found.problem):
+        raise no_density(space.spec, Block(tuple(space.shapes), space.spec.factors))
+    _require_proper(compiled, surface, found, solved)
+    settled = found[found.summits.settled & (found.score > found.score[0] - 12)]
+    if not len(settled.problem):
+        # A funnel's neck or a wall: neither the place nor the curvature is typical.
+        centre = (
+            start
+            if np.isfinite(compiled(start[None])[0][0]) and np.abs(found.summits.u[0] - start).max() > 10
+            else found.summits.u[0]
+        )
+        return Start(centre, np.eye(dim), _valid(compiled, centre[None], np.eye(dim)[None] / 2, rng) - centre)
+    modes = settled[settled.score > settled.score[0] - 7].summits
+    centre, frame = modes.u[0], np.linalg.qr(modes.frame[0].T, mode="r").T
+    return Start(
+        centre, frame, _in_frame(_valid(compiled, modes.u, modes.frame, rng), centre, frame), modes, fitted=True
+    )
+
+
+def _valid(compiled: Compiled, centres: Array, frames: Array, rng: np.random.Generator) -> Array:
+    """Points about two sds from the centres, drawn in where the density there is zero or far below a Normal's."""
+    which, dim = np.arange(_STARTS) % len(centres), centres.shape[1]
+    z = 2 * rng.standard_normal((_STARTS, dim))
+    offsets = (frames[which] @ z[..., None])[..., 0] if frames.ndim == 3 else frames[which] * z
+    least = compiled(centres)[0][which] - 20 - 6 * dim
+    for _ in range(60):
+        value, slope = compiled(centres[which] + offsets)
+        if not (bad := ~((value > least) & np.isfinite(slope).all(axis=1))).any():
+            break
+        offsets[bad] *= -0.5
+    return centres[which] + offsets
+
+
+def _large(compiled: Compiled, start: Array, rng: np.random.Generator) -> Start:
+    """A few L-BFGS steps bring the start to the right scale; the mode itself may be the neck of a funnel."""
+
+    def objective(u: Array) -> tuple[float, Array]:
+        value, slope = compiled(u[None])
+        return min(-value[0], 1e300), -np.nan_to_num(slope[0])
+
+    tries = start + np.vstack([0 * start, rng.standard_normal((32, len(start))) * np.geomspace(0.1, 10, 32)[:, None]])
+    if not (valid := np.isfinite(compiled(tries)[0])).any():
+        raise no_density(compiled.space.spec, Block(tuple(compiled.space.shapes), compiled.space.spec.factors))
+    start, ones = tries[valid.argmax()], np.ones(len(start))
+    if np.abs(compiled(start[None])[1]).max() > 1e4:
+        start = scipy.optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 30}).x
+    return Start(start, ones, _valid(compiled, start[None], ones[None] / 3, rng) - start)
+
+
+def _require_proper(compiled: Compiled, surface: Surface, found: Found, solved: Collection[str]) -> None:
+    """Look for a ray from the best summit along which the density does not fall. Only an improper prior allows one."""
+    space = compiled.space
+    suspects = [
+        name
+        for name in space.shapes
+        if space.spec.prior(name).distribution.family in MAYBE_IMPROPER and name not in solved and space.is_boxed(name)
+    ]
+    if not suspects:
+        return
+    u, frame = found.summits.u[0], found.summits.frame[0]
+    loose = np.zeros(space.dim, bool)
+    for name in suspects:
+        loose[space.places[name]] = True
+    widest = np.linalg.svd(np.nan_to_num(frame[loose]))
+    rays = np.zeros((2 * loose.sum() + 1, space.dim))
+    rays[:, loose] = np.vstack(
+        [np.diag(np.linalg.norm(frame[loose], axis=1)), (widest[0] * widest[1]).T, (u - surface.start[0])[loose]]
+    )
+    rays = np.vstack([rays, -rays])
+    rays = rays[np.abs(rays).max(axis=1) > 0]
+    room = np.where(rays > 0, surface.limits[1] - u, surface.limits[0] - u) / rays
+    length = np.minimum(
+        np.where(rays == 0, np.inf, room).min(axis=1), 1e4 * np.maximum(1, 0.1 / np.abs(rays).max(axis=1))
+    )
+    near, far = (compiled(u + rays * length[:, None] * part)[0] for part in (0.5, 1.0))
+    level = (far >= near - 0.6) & (far > found.summits.value[0] - 50)
+    # A ray that meets the limit of floating point early shows little, unless the summit itself is there.
+    telling = (length > 50) | (length <= 0) | ((far >= near) & (np.abs(rays).max(axis=1) * length > 20))
+    for ray in rays[level & telling][:1]:
+        j = int(np.abs(ray).argmax())
+        name = next(name for name in suspects if space.places[name].start <= j < space.places[name].stop)
+        lower, upper = (
+            bound[name][j - space.places[name].start] for bound in (space.support.lower, space.support.upper)
+        )
+        raise improper(name, f"{from_real(np.sign(ray[j : j + 1]) * np.inf, lower, upper)[0]:g}")

@@ -1,0 +1,1 @@
+"""Exact posteriors, by formula or by quadrature, and modes."""

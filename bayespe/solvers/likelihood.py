@@ -1,0 +1,88 @@
+"""The likelihood alone, and its maximum."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from bayespe.errors import InputError, ModelError
+from bayespe.graph.nodes import is_number, reads
+from bayespe.model.blocks import find_blocks, find_groups
+from bayespe.model.records import Factor
+from bayespe.model.spec import Spec
+from bayespe.model.support import Support
+from bayespe.numbers import Array, Numbers, Status
+from bayespe.numerics.summit import LARGEST_FRAME, declared_slopes
+from bayespe.simplify.sufficient import reduced
+from bayespe.solvers.coordinates import Coordinates, GroupDensity, has_coordinates
+from bayespe.solvers.mode import block_mode, start_point
+
+
+def likelihood_of(spec: Spec, potentials: str | None = None) -> Spec:
+    """The model without its priors. ``potentials`` says what a Potential is, where the model does not."""
+    if potentials not in (None, "prior", "likelihood"):
+        raise InputError(f"potentials must be 'prior' or 'likelihood', not {potentials!r}.")
+    observed = frozenset().union(*(factor.value.data for factor in spec.observed if factor.value is not None))
+
+    def belongs(factor: Factor) -> bool:
+        if factor.role != "potential":
+            return factor.role == "data"
+        is_wall = factor.logp.kind == "switch" and all(
+            is_number(arg, 0) or is_number(arg, -np.inf) for arg in factor.logp.args[1:]
+        )
+        if is_wall or reads(factor.logp, observed) or (not spec.observed and potentials is None):
+            return True
+        if potentials is None:
+            raise ModelError(
+                f"The Potential '{factor.name}' may be part of the prior or of the likelihood. Say which, with "
+                "potentials='prior' or 'likelihood'."
+            )
+        return potentials == "likelihood"
+
+    likelihood = spec.only(filter(belongs, spec.factors))
+    if not likelihood.parameters:
+        raise ModelError("No data depend on a free variable, so there is no likelihood to maximise.")
+    return likelihood
+
+
+def maximum(spec: Spec, likelihood: Spec, support: Support) -> dict[str, Numbers]:
+    """The maximiser for every free variable. One that the data do not depend on has none."""
+    found = {name: Numbers.withheld(spec.size(name) * spec.batch, Status.NOT_UNIQUE) for name in spec.parameters}
+    short = reduced(likelihood, support)
+    for block in find_blocks(short):
+        found |= block_mode(short, support, block, start_point(short))
+    return found
+
+
+@np.errstate(all="ignore")
+def error_directions(
+    likelihood: Spec, support: Support, found: Mapping[str, Numbers]
+) -> list[tuple[tuple[str, ...], Array, Array]]:
+    """For each set of alike groups: its variables, their rows, and a factor of the inverse observed information.
+
+    The factor has the shape (group, coordinate, direction), and is NaN where the maximum is not a smooth, interior one.
+    """
+    short, result = reduced(likelihood, support), []
+    for block in find_blocks(short):
+        for groups in find_groups(short, block):
+            density = GroupDensity(short, support, block, groups)
+            slopes = np.full((density.size, density.dim, 1), np.nan)
+            if (
+                all(has_coordinates(short, name) for name in block.names)
+                and density.dim <= LARGEST_FRAME
+                and not density.discrete.any()
+            ):
+                coordinates, problems = Coordinates(density, range(density.dim)), np.arange(density.size)
+                surface = coordinates.surface(jacobian=False)
+                u = coordinates.unconstrain(
+                    density.columns({name: numbers.value for name, numbers in found.items()}), problems
+                )
+                frame = surface.climb(np.nan_to_num(u, posinf=0, neginf=0), problems).frame
+                summits = surface.climb(np.nan_to_num(u, posinf=0, neginf=0), problems, frame, precise=True, rounds=12)
+                slopes = declared_slopes(surface, summits.u, problems, summits.frame, 1e-3)
+                # At a corner the curvature is whatever the step makes it.
+                smooth = summits.settled & (
+                    np.abs(np.linalg.slogdet(summits.frame)[1] - np.linalg.slogdet(frame)[1]) < density.dim
+                )
+                slopes[~(smooth & np.isfinite(u).all(axis=1))] = np.nan
+            result.append((density.names, density.rows, slopes))
+    return result

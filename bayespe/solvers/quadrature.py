@@ -1,0 +1,262 @@
+"""Exact posteriors of groups of up to three parameters, whatever their density.
+
+Each coordinate's marginal is an adaptive integral of an integral over the others. The inner one is tried on a
+trapezoid grid fitted to the conditional density, and is itself adaptive where that does not converge. Every
+coordinate thus gives the evidence by a route of its own, and their disagreement enters the error.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from bayespe.conjugate.scalars import improper
+from bayespe.errors import ModelError, NoExactPosterior
+from bayespe.laws.density import Density
+from bayespe.model.blocks import Block
+from bayespe.model.spec import Spec
+from bayespe.model.support import blame
+from bayespe.numbers import Array
+from bayespe.numerics.climb import Height, Summits, climb
+from bayespe.numerics.humps import LEVELS, Humps
+from bayespe.numerics.line import Line, from_real, log_jacobian, padded
+from bayespe.numerics.search import Found, search
+from bayespe.numerics.table import Table
+from bayespe.numerics.tabulate import tabulate
+from bayespe.solvers.coordinates import Coordinates, GroupDensity
+
+MOST_DIMENSIONS = 3
+#: Quadrature whose relative error is larger is refused.
+ACCURACY = 1e-5
+_MOST_HUMPS = 6
+_SIGMAS = np.array([-6.0, -3.0, -1.2, 0.0, 1.2, 3.0, 6.0])
+
+
+@dataclass(frozen=True, slots=True)
+class Effort:
+    """How far quadrature goes. ``budget`` counts array elements, of which a core does about 5e8 a second."""
+
+    dimensions: int
+    budget: float
+    tolerance: float
+    #: Whether to scan finely for modes, where the groups are few.
+    thorough: bool = True
+
+
+FULL = Effort(MOST_DIMENSIONS, 6e10, 1e-7)
+#: Enough to judge a sampler by.
+QUICK = Effort(2, 1e9, 1e-5)
+#: For a third dimension, where the chains leave doubt: some ten seconds.
+SECOND_OPINION = Effort(MOST_DIMENSIONS, 6e9, 1e-5)
+#: For batches of data sets, each of which must get the same treatment whatever it is batched with.
+MANY = Effort(2, 6e11, 1e-6, thorough=False)
+
+
+def no_density(spec: Spec, block: Block) -> ModelError:
+    """The error for a block in which no point with a positive density was found."""
+    for factor in block.factors:
+        if (
+            factor.role == "data"
+            and factor.value is not None
+            and (bad := ~(spec.evaluate(factor.logp) > -np.inf)).any()
+        ):
+            return blame(spec, factor, bad, f"which has zero density at every value of {block} that was tried")
+    return ModelError(
+        f"The density is zero or NaN at every value of {block} that was tried. Check the data, or give an initval."
+    )
+
+
+def _vetted(density: GroupDensity, j: int, table: Table, accuracy: float) -> Table:
+    for problem, side in np.argwhere(table.diverges)[:1]:
+        raise improper(density.names[j], f"{(table.line.lower, table.line.upper)[side][problem]:g}")
+    if not np.isfinite(table.log_total).all():
+        raise no_density(density.spec, density.block)
+    if not (table.error <= accuracy + 8 * table.grain).all():
+        raise NoExactPosterior(
+            f"quadrature over '{density.names[j]}' reached a relative error of only {table.error.max():.1g}"
+        )
+    return table
+
+
+def integrate_line(density: GroupDensity, effort: Effort) -> Density:
+    """The posterior of groups of one coordinate."""
+    few = effort.thorough and density.size <= 16
+    line = density.line(int(np.clip(1e5 / density.program.cost, 1, 24)) if few else 1)
+    table = _vetted(density, 0, tabulate(line, 1e-10 if few else 1e-8), ACCURACY)
+    return Density(line, table)
+
+
+class Nested:
+    """The marginals of groups of two or three coordinates."""
+
+    def __init__(self, density: GroupDensity, tolerance: float) -> None:
+        self.density, self.tolerance = density, tolerance
+        self.coordinates = Coordinates(density, range(density.dim))
+        self.found = search(self.coordinates.surface(jacobian=True), by_mass=True)
+        if len(self.found.best.problem) < density.size:
+            raise no_density(density.spec, density.block)
+        try:
+            self._integrate(careful=False)
+        except NoExactPosterior:
+            # A single joint mode does not rule out several in a conditional, as across a banana.
+            self._integrate(careful=True)
+
+    def _integrate(self, careful: bool) -> None:
+        tables = [_Marginal(self, j, careful).table() for j in range(self.density.dim)]
+        totals = np.array([table.log_total for table in tables])
+        self.log_total, self.error = np.median(totals, axis=0), np.ptp(totals, axis=0) + self.tolerance
+        if not (
+            self.error <= max(ACCURACY, 10 * self.tolerance) + 8 * np.max([table.grain for table in tables], axis=0)
+        ).all():
+            raise NoExactPosterior(
+                f"integrating {self.density.block} in different orders gives results {self.error.max():.1g} apart"
+            )
+        self.laws = [Density(table.line, table, self.error) for table in tables]
+
+    @cached_property
+    def modes(self) -> Array:
+        with np.errstate(all="ignore"):
+            return self.coordinates.constrain(self.found.summits.u, self.found.problem)[0]
+
+
+class _Marginal:
+    """Integrates out all coordinates but one."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, nested: Nested, j: int, careful: bool) -> None:
+        density = self.density = nested.density
+        self.tolerance = nested.tolerance
+        order = [j, *sorted((k for k in range(density.dim) if k != j), key=lambda k: not density.discrete[k])]
+        coordinates = self.coordinates = Coordinates(density, order)
+        found = nested.found
+        u = coordinates.unconstrain(nested.modes, found.problem)
+        if density.pairs or density.sums:
+            summits = coordinates.surface(jacobian=True).climb(np.nan_to_num(u, posinf=30, neginf=-30), found.problem)
+        else:
+            summits = replace(found.summits, u=u, frame=found.summits.frame[:, order][:, :, order])
+        self.found = Found(summits, found.problem, found.score)
+        self.best = self.found.best
+        self.single = (np.bincount(found.problem[found.score > self.best.score[found.problem] - 20]) == 1) & (
+            not careful
+        )
+        self.careful = careful or np.bincount(found.problem).max() > _MOST_HUMPS
+        # For each rank, each problem's mode of that rank, or its last.
+        counts = np.bincount(found.problem)
+        self.leading = [
+            np.cumsum(counts) - counts + np.minimum(rank, counts - 1)
+            for rank in range(min(int(counts.max()), _MOST_HUMPS))
+        ]
+        self.sd = np.where(summits.settled[:, None], np.linalg.norm(summits.frame, axis=2), 1.0)
+        self.modes = nested.modes
+        # A lower triangular frame gives each coordinate's mean and spread, given those before it.
+        frame = np.where(summits.settled[:, None, None], summits.frame, np.eye(u.shape[1]))
+        self.root = np.linalg.qr((frame + np.diag(density.discrete[coordinates.order] * 1.0)).mT, mode="r").mT
+
+    @np.errstate(all="ignore")
+    def table(self) -> Table:
+        density, j, problems = self.density, self.coordinates.order[0], np.arange(self.density.size)
+        line = self._line(0, np.zeros((density.size, density.dim)), problems, None)
+        if not density.discrete[j]:
+            # Much farther out the inner integrals are beyond floating point, and the tail is extrapolated.
+            lower, upper = line.lower[:, None], line.upper[:, None]
+            u, sd = (
+                np.nanmax(np.abs(padded(x[:, 0], self.found.problem, density.size)), axis=1, keepdims=True)
+                for x in (self.found.summits.u, self.sd)
+            )
+            far = np.where(np.isfinite(lower) | np.isfinite(upper), u + 25 + 12 * sd, 1e7 * (u + sd))
+            floor, ceiling = from_real(far * [-1, 1], lower, upper).T
+            line = replace(line, reach=(np.maximum(floor, line.reach[0]), np.minimum(ceiling, line.reach[1])))
+        return _vetted(density, j, tabulate(line, self.tolerance), max(ACCURACY, 10 * self.tolerance))
+
+    def _line(self, step: int, x: Array, problem: Array, guess: Array | None) -> Line:
+        """The coordinate at this step, with those before it known and those after it integrated out."""
+        density, j = self.density, self.coordinates.order[step]
+        lower, upper = self.coordinates.bounds(step, x, problem)
+
+        def curve(t: Array, row: Array) -> Array:
+            points = x[row]
+            points[:, j] = t
+            return self._inner(step + 1, points, problem[row])
+
+        around = self.found.summits.u[:, step, None] + self.sd[:, step, None] * (_SIGMAS if step == 0 else _SIGMAS[2:5])
+        hints = padded(around, self.found.problem, density.size).reshape(density.size, -1)[problem]
+        hints = hints if guess is None else np.concatenate([hints, guess], axis=1)
+        hints = hints if density.discrete[j] else from_real(hints, lower[:, None], upper[:, None])
+        last = step == len(self.coordinates.order) - 1
+        return Line(
+            curve=curve,
+            lower=lower,
+            upper=upper,
+            reach=(density.floor[problem, j], density.ceiling[problem, j]),
+            discrete=bool(density.discrete[j]),
+            hints=hints,
+            kinks=density.kinks[j][problem],
+            costly=not last,
+            density=int(density.discrete[j] or (last and not self.single.all()) or (self.careful and step > 0)),
+        )
+
+    @np.errstate(all="ignore")
+    def _inner(self, step: int, x: Array, problem: Array) -> Array:
+        """The log of the integral over the coordinates from this step on."""
+        coordinates, density = self.coordinates, self.density
+        rest = coordinates.order[step:]
+        if not rest:
+            return coordinates.height(np.zeros((len(x), 0)), problem, x)
+        if len(x) > 4096:
+            return np.concatenate(
+                [self._inner(step, x[i : i + 4096], problem[i : i + 4096]) for i in range(0, len(x), 4096)]
+            )
+        value, todo, guess = np.full(len(x), -np.inf), np.ones(len(x), bool), None
+        if not density.discrete[rest].any():
+            value, todo, guess = self._on_grids(step, x, problem)
+        if todo.any():
+            table = tabulate(
+                self._line(step, x[todo], problem[todo], None if guess is None else guess[todo]), self.tolerance / 10
+            )
+            for _, side in np.argwhere(table.diverges)[:1]:
+                # Far out in the other coordinates, rounding may be all that is left of the density.
+                known = self.coordinates.order[:step]
+                typical = self.modes[self.leading[0]]
+                if not (x[todo][:, known] == typical[problem[todo]][:, known]).all():
+                    self._inner(step, typical, np.arange(density.size))
+                    raise NoExactPosterior(f"the integral over '{density.names[rest[0]]}' does not settle in the tails")
+                raise improper(density.names[rest[0]], ("its lower end", "its upper end")[side])
+            value[todo] = np.nan_to_num(table.log_total, nan=-np.inf, neginf=-np.inf)
+        return value
+
+    def _on_grids(self, step: int, x: Array, problem: Array) -> tuple[Array, Array, Array]:
+        """Trapezoid estimates, which of them matter and are not yet good, and where the next coordinate peaks."""
+        coordinates, density = self.coordinates, self.density
+        known = np.nan_to_num(coordinates.unconstrain(x, problem)[:, :step])
+
+        def height(u: Array, row: Array) -> Array:
+            return coordinates.height(u, problem[row], x[row])
+
+        summits = [self._conditional(height, mode[problem], known, problem) for mode in self.leading]
+        humps = Humps(summits)
+        # What a point can add at most is its density, times the length of the stretch that it stands for.
+        best = self.leading[0][problem]
+        least = self.sd[best, :step] + density.discrete[coordinates.order[:step]]
+        stretch = np.log(np.abs(known - self.found.summits.u[best, :step]) + least).sum(axis=1)
+        for k in np.flatnonzero(~density.discrete[coordinates.order[:step]]):
+            stretch += log_jacobian(x[:, coordinates.order[k]], *coordinates.bounds(int(k), x, problem))
+        negligible = self.best.score[problem] - 24 - stretch
+        todo = (humps.laplace > negligible - 10 * ~humps.settled) | ~np.isfinite(humps.laplace) | self.careful
+        cornered = np.any([~np.isnan(density.kinks[j][problem]).all(axis=1) for j in coordinates.order[step:]], axis=0)
+        value = humps.laplace.copy()
+        for level in range(0 if self.careful else len(LEVELS) + 1 - (len(coordinates.order) - step)):
+            rows = np.flatnonzero(todo & ~cornered & np.isfinite(value))
+            value[rows], error = humps.integrate(height, rows, level, density.smooth)
+            todo[rows] = ~(error < self.tolerance * np.exp(np.clip((negligible[rows] + 22 - value[rows]) / 2, 0, 8)))
+        peaks = [found.u[:, :1] + np.linalg.norm(found.frame[:, :1], axis=2) * _SIGMAS[2:5] for found in summits]
+        return value, todo, np.hstack(peaks)
+
+    def _conditional(self, height: Height, mode: Array, known: Array, problem: Array) -> Summits:
+        """The summit of the conditional density, climbed from where a joint mode's Normal puts it."""
+        step, rows = known.shape[1], np.arange(len(known))
+        centre, root = self.found.summits.u[mode], self.root[mode]
+        limits = self.coordinates.limits[0][problem, step:], self.coordinates.limits[1][problem, step:]
+        z = np.linalg.solve(root[:, :step, :step], (known - centre[:, :step])[..., None])
+        starts = np.clip([centre[:, step:] + (root[:, step:, :step] @ z)[..., 0], centre[:, step:]], *limits)
+        better = height(starts.reshape(2 * len(rows), -1), np.tile(rows, 2)).reshape(2, -1).argmax(axis=0)
+        return climb(height, starts[better, rows], root[:, step:, step:], limits, rounds=14)

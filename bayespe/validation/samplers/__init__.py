@@ -1,0 +1,1 @@
+"""Checks of a sampler over many runs: the suite, and calibration."""
