@@ -8,7 +8,7 @@ from typing import Any
 from bayespe.errors import BayespeError
 
 #: The catalogue's models and the named samplers stand where a user's function would.
-_STAND_INS = ("bayespe.models.", "bayespe.checking.")
+_STAND_INS = ("bayespe.models.", "bayespe.validation.samplers.")
 
 
 def guarded(function: Callable[..., Any], kind: type[BayespeError], subject: str) -> Callable[..., Any]:

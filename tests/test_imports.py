@@ -6,7 +6,7 @@ from pathlib import Path
 import bayespe
 
 #: A module may import from its own entry and from those before it.
-ORDER = """errors numbers progress files foreign arguments functions catalogue numerics graph model labels laws losses
+ORDER = """errors names numbers progress files foreign arguments functions catalogue numerics graph model labels laws losses
 actions compile conjugate simplify solvers sampling validation estimates pipeline posterior api pipeline.batches priors
 classical decision validation.samplers testing plots cli""".split()
 ROOT = Path(bayespe.__file__).parent
