@@ -12,7 +12,7 @@ from bayespe.laws.law import Law
 from bayespe.losses import Loss
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.line import Line, ranks
-from bayespe.numerics.peaks import scan, zoom
+from bayespe.numerics.optimise.univariate import scan, zoom
 
 _SCORES = np.linspace(-7, 7, 561)
 _VALLEYS = 3

@@ -195,7 +195,7 @@ def _risks(loss: losses.Loss, theta: Array, chance: Array, actions: Array) -> Ar
 
 
 def _priors(theta: Array, weights: Array) -> list[tuple[Array, Array]]:
-    """The prior with each hump drawn together into one atom, and as it is."""
+    """The prior with each peak drawn together into one atom, and as it is."""
     valleys = np.flatnonzero((weights[1:-1] <= weights[:-2]) & (weights[1:-1] < weights[2:])) + 1
     mass, moment = (np.add.reduceat(x, np.append(0, valleys)) for x in (weights, weights * theta))
     return [(x[w > 1e-9], w[w > 1e-9] / w[w > 1e-9].sum()) for x, w in ((theta, weights), (moment / mass, mass))]

@@ -9,10 +9,10 @@ import numpy as np
 
 from bayespe.laws.law import Function, Law, Stitched
 from bayespe.numbers import Array, Numbers, Status
+from bayespe.numerics.integrate.density_table import DensityTable, Integral
+from bayespe.numerics.integrate.tabulate import tabulate
 from bayespe.numerics.line import Line
-from bayespe.numerics.peaks import maximise
-from bayespe.numerics.table import Integral, Table
-from bayespe.numerics.tabulate import tabulate
+from bayespe.numerics.optimise.univariate import maximise
 
 #: An integral less accurate than this is withheld. It is what a pole inside the support leaves.
 _WORST_ERROR = 1e-3
@@ -29,7 +29,7 @@ def _flat(method: Callable[[Array, Array], Array], x: Array, element: Array) -> 
 class Density(Law):
     """Summarises a density by quadrature. Subclasses use formulas where they have them."""
 
-    def __init__(self, line: Line, table: Table | None = None, error: Array | float = 0.0) -> None:
+    def __init__(self, line: Line, table: DensityTable | None = None, error: Array | float = 0.0) -> None:
         self.line, self.size, self.discrete = line, len(line), line.discrete
         #: The relative error of the density itself.
         self.error = error
@@ -37,7 +37,7 @@ class Density(Law):
             self.table = table
 
     @cached_property
-    def table(self) -> Table:
+    def table(self) -> DensityTable:
         return tabulate(self.line)
 
     @property

@@ -23,7 +23,7 @@ def _number(values: Array) -> str:
     return "[" + ", ".join(f"{value:.6g}" for value in values[:4]) + (", ...]" if len(values) > 4 else "]")
 
 
-class Family(Density):
+class NamedDensity(Density):
     name: str
     error = 0.0
 
@@ -110,7 +110,7 @@ def _exact(values: Array) -> Numbers:
     return Numbers.of(values, _ACCURACY * np.abs(values))
 
 
-class Normal(Family):
+class Normal(NamedDensity):
     name = "Normal"
 
     def __init__(self, *, mu: Any, sigma: Any) -> None:
@@ -134,7 +134,7 @@ class Normal(Family):
     _mode = _mean
 
 
-class StudentT(Family):
+class StudentT(NamedDensity):
     name = "StudentT"
 
     def __init__(self, *, nu: Any, mu: Any, sigma: Any) -> None:
@@ -163,7 +163,7 @@ class StudentT(Family):
         return mu
 
 
-class Gamma(Family):
+class Gamma(NamedDensity):
     """x ** power has a Gamma distribution. With a power of -1 this is the InverseGamma."""
 
     def __init__(self, *, shape: Any, rate: Any, power: float = 1.0) -> None:
@@ -209,7 +209,7 @@ class Gamma(Family):
         return (np.maximum(shape - 1 / self.power, 0) / rate) ** (1 / self.power)
 
 
-class Beta(Family):
+class Beta(NamedDensity):
     name = "Beta"
 
     def __init__(self, *, alpha: Any, beta: Any) -> None:
@@ -242,7 +242,7 @@ class Beta(Family):
         return np.where(tied, np.nan, np.where((a > 1) & (b > 1), (a - 1) / (a + b - 2), (a > b) * 1.0))
 
 
-class Pareto(Family):
+class Pareto(NamedDensity):
     name = "Pareto"
 
     def __init__(self, *, alpha: Any, m: Any) -> None:

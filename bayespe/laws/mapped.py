@@ -11,7 +11,7 @@ from bayespe.laws.draws import Replicates
 from bayespe.laws.law import Function, Law
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.line import Line, ranks
-from bayespe.numerics.peaks import maximise
+from bayespe.numerics.optimise.univariate import maximise
 
 
 class Mapped(Law):

@@ -98,7 +98,7 @@ class Line:
         floor, ceiling = self.ends
         return np.clip(np.rint(x) if self.discrete else x, floor[group], ceiling[group])
 
-    def table(self, *parts: Array) -> Array:
+    def points(self, *parts: Array) -> Array:
         """The points of all parts and the two ends: distinct, inside, and in order."""
         parts = (*parts, *(end[:, None] for end in self.ends))
         points = np.concatenate([np.broadcast_to(part, (len(self), part.shape[-1])) for part in parts], axis=1)
@@ -107,7 +107,7 @@ class Line:
     def grid(self) -> Array:
         """Where to look for modes."""
         if not self.density:
-            return self.table(self.hints)
+            return self.points(self.hints)
         lower, upper, steps = self.lower[:, None], self.upper[:, None], ladder(self.density)
         bounded = np.isfinite(lower) | np.isfinite(upper)
         parts = [self.hints, self.kinks, np.where(bounded, from_real(np.log(steps), lower, upper), np.nan)]
@@ -116,9 +116,9 @@ class Line:
             parts.append(np.where((lower < 0) & (lower < around) & (around < upper), around, np.nan))
         if np.isfinite(upper - lower).any():
             parts.append(lower + (upper - lower) * np.linspace(0, 1, 12 * self.density + 1)[1:-1])
-        if self.density > 1 and (marks := self.table(self.hints, self.kinks)).shape[1] > 2:
+        if self.density > 1 and (marks := self.points(self.hints, self.kinks)).shape[1] > 2:
             parts.append((marks[:, 1:] + marks[:, :-1]) / 2)
-        return self.table(*parts)
+        return self.points(*parts)
 
 
 def distinct(table: Array) -> Array:

@@ -19,9 +19,9 @@ from bayespe.errors import InputError
 from bayespe.functions import Elementwise, check_function
 from bayespe.laws.density import Density
 from bayespe.numbers import Array
-from bayespe.numerics.continuous import ContinuousTable
+from bayespe.numerics.integrate.continuous import ContinuousTable
+from bayespe.numerics.integrate.tabulate import tabulate
 from bayespe.numerics.line import FAR, Line, from_real, inside, to_real
-from bayespe.numerics.tabulate import tabulate
 from bayespe.priors.declaring import Variable, check_declaration, passing_on
 
 type LogDensity = Callable[[Array], Array]

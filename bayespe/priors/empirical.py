@@ -15,8 +15,8 @@ from bayespe.model.spec import Spec
 from bayespe.model.support import find_support
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.line import from_real, to_real
-from bayespe.numerics.search import Surface
-from bayespe.numerics.summit import highest
+from bayespe.numerics.optimise.global_maximum import global_maximum
+from bayespe.numerics.optimise.multistart import Surface
 from bayespe.pipeline.route import solve
 from bayespe.posterior.posterior import Posterior
 from bayespe.solvers.coordinates import trusted_range
@@ -115,7 +115,7 @@ def empirical_bayes(
     reach = np.where(np.isfinite(lower) | np.isfinite(upper), 30, 1e15)
     limits = np.maximum(floor, start - reach)[None], np.minimum(ceiling - 6 * (ceiling < 200), start + reach)[None]
     none = [np.zeros((1, 0))] * len(start)
-    found = highest(
+    found = global_maximum(
         Surface(
             height=lambda u, problem: np.array([log_evidence(row) for row in u]),
             declared=lambda u, problem: from_real(u, lower, upper),

@@ -10,9 +10,9 @@ from bayespe.compile.density import Compiled
 from bayespe.conjugate.scalars import improper
 from bayespe.model.blocks import Block
 from bayespe.numbers import Array
-from bayespe.numerics.climb import Summits
 from bayespe.numerics.line import from_real
-from bayespe.numerics.search import Found, Surface, search
+from bayespe.numerics.optimise.multistart import RankedMaxima, Surface, search
+from bayespe.numerics.optimise.newton import Maxima
 from bayespe.solvers.mode import compiled_surface, start_point
 from bayespe.solvers.quadrature import no_density
 
@@ -30,7 +30,7 @@ class Start:
     #: Valid points in units of the frame, spread wider than the posterior and over all its modes.
     starts: Array
     #: The separate modes whose mass matters.
-    modes: Summits | None = None
+    modes: Maxima | None = None
     #: Whether the frame fits the posterior, so that a short warm-up will do.
     fitted: bool = False
 
@@ -73,16 +73,16 @@ def find_start(
     if not len(found.problem):
         raise no_density(space.spec, Block(tuple(space.shapes), space.spec.factors))
     _require_proper(compiled, surface, found, solved)
-    settled = found[found.summits.settled & (found.score > found.score[0] - 12)]
+    settled = found[found.maxima.settled & (found.score > found.score[0] - 12)]
     if not len(settled.problem):
         # A funnel's neck or a wall: neither the place nor the curvature is typical.
         centre = (
             start
-            if np.isfinite(compiled(start[None])[0][0]) and np.abs(found.summits.u[0] - start).max() > 10
-            else found.summits.u[0]
+            if np.isfinite(compiled(start[None])[0][0]) and np.abs(found.maxima.u[0] - start).max() > 10
+            else found.maxima.u[0]
         )
         return Start(centre, np.eye(dim), _valid(compiled, centre[None], np.eye(dim)[None] / 2, rng) - centre)
-    modes = settled[settled.score > settled.score[0] - 7].summits
+    modes = settled[settled.score > settled.score[0] - 7].maxima
     centre, frame = modes.u[0], np.linalg.qr(modes.frame[0].T, mode="r").T
     return Start(
         centre, frame, _in_frame(_valid(compiled, modes.u, modes.frame, rng), centre, frame), modes, fitted=True
@@ -119,8 +119,8 @@ def _large(compiled: Compiled, start: Array, rng: np.random.Generator) -> Start:
     return Start(start, ones, _valid(compiled, start[None], ones[None] / 3, rng) - start)
 
 
-def _require_proper(compiled: Compiled, surface: Surface, found: Found, solved: Collection[str]) -> None:
-    """Look for a ray from the best summit along which the density does not fall. Only an improper prior allows one."""
+def _require_proper(compiled: Compiled, surface: Surface, found: RankedMaxima, solved: Collection[str]) -> None:
+    """Look for a ray from the best maximum along which the density does not fall. Only an improper prior allows one."""
     space = compiled.space
     suspects = [
         name
@@ -129,7 +129,7 @@ def _require_proper(compiled: Compiled, surface: Surface, found: Found, solved: 
     ]
     if not suspects:
         return
-    u, frame = found.summits.u[0], found.summits.frame[0]
+    u, frame = found.maxima.u[0], found.maxima.frame[0]
     loose = np.zeros(space.dim, bool)
     for name in suspects:
         loose[space.places[name]] = True
@@ -145,8 +145,8 @@ def _require_proper(compiled: Compiled, surface: Surface, found: Found, solved: 
         np.where(rays == 0, np.inf, room).min(axis=1), 1e4 * np.maximum(1, 0.1 / np.abs(rays).max(axis=1))
     )
     near, far = (compiled(u + rays * length[:, None] * part)[0] for part in (0.5, 1.0))
-    level = (far >= near - 0.6) & (far > found.summits.value[0] - 50)
-    # A ray that meets the limit of floating point early shows little, unless the summit itself is there.
+    level = (far >= near - 0.6) & (far > found.maxima.value[0] - 50)
+    # A ray that meets the limit of floating point early shows little, unless the maximum itself is there.
     telling = (length > 50) | (length <= 0) | ((far >= near) & (np.abs(rays).max(axis=1) * length > 20))
     for ray in rays[level & telling][:1]:
         j = int(np.abs(ray).argmax())

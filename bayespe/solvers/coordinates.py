@@ -16,7 +16,7 @@ from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array
 from bayespe.numerics.line import FAR, Line, from_real, inside, log_jacobian, ranks, to_real
-from bayespe.numerics.search import Surface
+from bayespe.numerics.optimise.multistart import Surface
 
 
 @np.errstate(all="ignore")

@@ -72,7 +72,7 @@ class _Copula:
     @cached_property
     def _root(self) -> Array:
         """The factor of the copula's correlation, from the curvature and then from weighted points."""
-        best = self.nested.found.best.summits
+        best = self.nested.found.best.maxima
         frame = np.where(
             best.settled[:, None, None],
             best.frame + np.diag(self.density.discrete[self.coordinates.order] * 1.0),

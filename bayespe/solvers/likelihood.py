@@ -11,7 +11,7 @@ from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array, Numbers, Status
-from bayespe.numerics.summit import LARGEST_FRAME, declared_slopes
+from bayespe.numerics.optimise.global_maximum import LARGEST_HESSIAN, declared_slopes
 from bayespe.simplify.sufficient import reduced
 from bayespe.solvers.coordinates import Coordinates, GroupDensity, has_coordinates
 from bayespe.solvers.mode import block_mode, start_point
@@ -68,7 +68,7 @@ def error_directions(
             slopes = np.full((density.size, density.dim, 1), np.nan)
             if (
                 all(has_coordinates(short, name) for name in block.names)
-                and density.dim <= LARGEST_FRAME
+                and density.dim <= LARGEST_HESSIAN
                 and not density.discrete.any()
             ):
                 coordinates, problems = Coordinates(density, range(density.dim)), np.arange(density.size)
@@ -77,11 +77,11 @@ def error_directions(
                     density.columns({name: numbers.value for name, numbers in found.items()}), problems
                 )
                 frame = surface.climb(np.nan_to_num(u, posinf=0, neginf=0), problems).frame
-                summits = surface.climb(np.nan_to_num(u, posinf=0, neginf=0), problems, frame, precise=True, rounds=12)
-                slopes = declared_slopes(surface, summits.u, problems, summits.frame, 1e-3)
+                maxima = surface.climb(np.nan_to_num(u, posinf=0, neginf=0), problems, frame, precise=True, rounds=12)
+                slopes = declared_slopes(surface, maxima.u, problems, maxima.frame, 1e-3)
                 # At a corner the curvature is whatever the step makes it.
-                smooth = summits.settled & (
-                    np.abs(np.linalg.slogdet(summits.frame)[1] - np.linalg.slogdet(frame)[1]) < density.dim
+                smooth = maxima.settled & (
+                    np.abs(np.linalg.slogdet(maxima.frame)[1] - np.linalg.slogdet(frame)[1]) < density.dim
                 )
                 slopes[~(smooth & np.isfinite(u).all(axis=1))] = np.nan
             result.append((density.names, density.rows, slopes))

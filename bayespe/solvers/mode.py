@@ -16,9 +16,9 @@ from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.line import FAR, from_real, to_real
-from bayespe.numerics.peaks import maximise
-from bayespe.numerics.search import Surface
-from bayespe.numerics.summit import LARGEST_FRAME, highest
+from bayespe.numerics.optimise.global_maximum import LARGEST_HESSIAN, global_maximum
+from bayespe.numerics.optimise.multistart import Surface
+from bayespe.numerics.optimise.univariate import maximise
 from bayespe.solvers.coordinates import Coordinates, GroupDensity, has_coordinates, trusted_range
 
 #: Groups up to this size are searched without compiling anything.
@@ -69,7 +69,7 @@ def block_mode(
                 -1, density.dim
             )
             problem = np.tile(np.arange(density.size), count)
-            found = highest(
+            found = global_maximum(
                 coordinates.surface(jacobian=False), (np.nan_to_num(coordinates.unconstrain(x, problem)), problem)
             )
         for j, name in enumerate(density.names):
@@ -92,7 +92,7 @@ def compiled_surface(compiled: Compiled, names: Sequence[str], base: Array, jaco
     spots: list[Any] = []
     kinks: list[Any] = []
     marks = find_breakpoints(
-        spec, [name for name in names if space.is_boxed(name)] if len(own) <= LARGEST_FRAME else [], spec.factors
+        spec, [name for name in names if space.is_boxed(name)] if len(own) <= LARGEST_HESSIAN else [], spec.factors
     )
     for name in names:
         size, lower, upper = np.prod(space.shapes[name], dtype=int), support.lower[name], support.upper[name]
@@ -136,7 +136,7 @@ def _by_gradient(compiled: Compiled, block: Block, draws: Points, hints: Points)
     typical = {name: draws[name] for name in space.spec.parameters}
     u = np.nan_to_num(space.unconstrain(typical))
     surface, own = compiled_surface(compiled, block.names, u[0], jacobian=False)
-    if len(own) <= LARGEST_FRAME:
+    if len(own) <= LARGEST_HESSIAN:
         count = hints[block.names[0]].shape[1]
         u = np.nan_to_num(
             space.unconstrain(
@@ -144,7 +144,7 @@ def _by_gradient(compiled: Compiled, block: Block, draws: Points, hints: Points)
             )
         )
         u = np.vstack([u[: 2 if len(own) > 12 else 8], u[min(8, typical[block.names[0]].shape[1]) :]])
-    found = highest(surface, (u[:, own], np.zeros(len(u), int)))[0]
+    found = global_maximum(surface, (u[:, own], np.zeros(len(u), int)))[0]
     ends = np.cumsum([0, *(space.spec.size(name) for name in block.names)])
     return {name: found[start:stop] for name, start, stop in zip(block.names, ends, ends[1:], strict=False)}
 
@@ -152,7 +152,7 @@ def _by_gradient(compiled: Compiled, block: Block, draws: Points, hints: Points)
 def _funnels(spec: Spec, support: Support, block: Block, draws: Points) -> Points | None:
     """None if the density grows without end along a path that no local search would take.
 
-    Otherwise the best point on such a path, from which a search may find a higher summit.
+    Otherwise the best point on such a path, from which a search may find a higher maximum.
     """
     base = {name: draws[name][:, :1] for name in block.names}
     best: tuple[float, Points] = (-np.inf, {})

@@ -17,12 +17,12 @@ from bayespe.model.blocks import Block
 from bayespe.model.spec import Spec
 from bayespe.model.support import blame
 from bayespe.numbers import Array
-from bayespe.numerics.climb import Height, Summits, climb
-from bayespe.numerics.humps import LEVELS, Humps
+from bayespe.numerics.integrate.density_table import DensityTable
+from bayespe.numerics.integrate.tabulate import tabulate
+from bayespe.numerics.integrate.trapezoid import LEVELS, TrapezoidRules
 from bayespe.numerics.line import Line, from_real, log_jacobian, padded
-from bayespe.numerics.search import Found, search
-from bayespe.numerics.table import Table
-from bayespe.numerics.tabulate import tabulate
+from bayespe.numerics.optimise.multistart import RankedMaxima, search
+from bayespe.numerics.optimise.newton import Height, Maxima, climb
 from bayespe.solvers.coordinates import Coordinates, GroupDensity
 
 MOST_DIMENSIONS = 3
@@ -66,7 +66,7 @@ def no_density(spec: Spec, block: Block) -> ModelError:
     )
 
 
-def _vetted(density: GroupDensity, j: int, table: Table, accuracy: float) -> Table:
+def _vetted(density: GroupDensity, j: int, table: DensityTable, accuracy: float) -> DensityTable:
     for problem, side in np.argwhere(table.diverges)[:1]:
         raise improper(density.names[j], f"{(table.line.lower, table.line.upper)[side][problem]:g}")
     if not np.isfinite(table.log_total).all():
@@ -116,7 +116,7 @@ class Nested:
     @cached_property
     def modes(self) -> Array:
         with np.errstate(all="ignore"):
-            return self.coordinates.constrain(self.found.summits.u, self.found.problem)[0]
+            return self.coordinates.constrain(self.found.maxima.u, self.found.problem)[0]
 
 
 class _Marginal:
@@ -131,10 +131,10 @@ class _Marginal:
         found = nested.found
         u = coordinates.unconstrain(nested.modes, found.problem)
         if density.pairs or density.sums:
-            summits = coordinates.surface(jacobian=True).climb(np.nan_to_num(u, posinf=30, neginf=-30), found.problem)
+            maxima = coordinates.surface(jacobian=True).climb(np.nan_to_num(u, posinf=30, neginf=-30), found.problem)
         else:
-            summits = replace(found.summits, u=u, frame=found.summits.frame[:, order][:, :, order])
-        self.found = Found(summits, found.problem, found.score)
+            maxima = replace(found.maxima, u=u, frame=found.maxima.frame[:, order][:, :, order])
+        self.found = RankedMaxima(maxima, found.problem, found.score)
         self.best = self.found.best
         self.single = (np.bincount(found.problem[found.score > self.best.score[found.problem] - 20]) == 1) & (
             not careful
@@ -146,14 +146,14 @@ class _Marginal:
             np.cumsum(counts) - counts + np.minimum(rank, counts - 1)
             for rank in range(min(int(counts.max()), _MOST_HUMPS))
         ]
-        self.sd = np.where(summits.settled[:, None], np.linalg.norm(summits.frame, axis=2), 1.0)
+        self.sd = np.where(maxima.settled[:, None], np.linalg.norm(maxima.frame, axis=2), 1.0)
         self.modes = nested.modes
         # A lower triangular frame gives each coordinate's mean and spread, given those before it.
-        frame = np.where(summits.settled[:, None, None], summits.frame, np.eye(u.shape[1]))
+        frame = np.where(maxima.settled[:, None, None], maxima.frame, np.eye(u.shape[1]))
         self.root = np.linalg.qr((frame + np.diag(density.discrete[coordinates.order] * 1.0)).mT, mode="r").mT
 
     @np.errstate(all="ignore")
-    def table(self) -> Table:
+    def table(self) -> DensityTable:
         density, j, problems = self.density, self.coordinates.order[0], np.arange(self.density.size)
         line = self._line(0, np.zeros((density.size, density.dim)), problems, None)
         if not density.discrete[j]:
@@ -161,7 +161,7 @@ class _Marginal:
             lower, upper = line.lower[:, None], line.upper[:, None]
             u, sd = (
                 np.nanmax(np.abs(padded(x[:, 0], self.found.problem, density.size)), axis=1, keepdims=True)
-                for x in (self.found.summits.u, self.sd)
+                for x in (self.found.maxima.u, self.sd)
             )
             far = np.where(np.isfinite(lower) | np.isfinite(upper), u + 25 + 12 * sd, 1e7 * (u + sd))
             floor, ceiling = from_real(far * [-1, 1], lower, upper).T
@@ -178,7 +178,7 @@ class _Marginal:
             points[:, j] = t
             return self._inner(step + 1, points, problem[row])
 
-        around = self.found.summits.u[:, step, None] + self.sd[:, step, None] * (_SIGMAS if step == 0 else _SIGMAS[2:5])
+        around = self.found.maxima.u[:, step, None] + self.sd[:, step, None] * (_SIGMAS if step == 0 else _SIGMAS[2:5])
         hints = padded(around, self.found.problem, density.size).reshape(density.size, -1)[problem]
         hints = hints if guess is None else np.concatenate([hints, guess], axis=1)
         hints = hints if density.discrete[j] else from_real(hints, lower[:, None], upper[:, None])
@@ -232,29 +232,29 @@ class _Marginal:
         def height(u: Array, row: Array) -> Array:
             return coordinates.height(u, problem[row], x[row])
 
-        summits = [self._conditional(height, mode[problem], known, problem) for mode in self.leading]
-        humps = Humps(summits)
+        maxima = [self._conditional(height, mode[problem], known, problem) for mode in self.leading]
+        rules = TrapezoidRules(maxima)
         # What a point can add at most is its density, times the length of the stretch that it stands for.
         best = self.leading[0][problem]
         least = self.sd[best, :step] + density.discrete[coordinates.order[:step]]
-        stretch = np.log(np.abs(known - self.found.summits.u[best, :step]) + least).sum(axis=1)
+        stretch = np.log(np.abs(known - self.found.maxima.u[best, :step]) + least).sum(axis=1)
         for k in np.flatnonzero(~density.discrete[coordinates.order[:step]]):
             stretch += log_jacobian(x[:, coordinates.order[k]], *coordinates.bounds(int(k), x, problem))
         negligible = self.best.score[problem] - 24 - stretch
-        todo = (humps.laplace > negligible - 10 * ~humps.settled) | ~np.isfinite(humps.laplace) | self.careful
+        todo = (rules.laplace > negligible - 10 * ~rules.settled) | ~np.isfinite(rules.laplace) | self.careful
         cornered = np.any([~np.isnan(density.kinks[j][problem]).all(axis=1) for j in coordinates.order[step:]], axis=0)
-        value = humps.laplace.copy()
+        value = rules.laplace.copy()
         for level in range(0 if self.careful else len(LEVELS) + 1 - (len(coordinates.order) - step)):
             rows = np.flatnonzero(todo & ~cornered & np.isfinite(value))
-            value[rows], error = humps.integrate(height, rows, level, density.smooth)
+            value[rows], error = rules.integrate(height, rows, level, density.smooth)
             todo[rows] = ~(error < self.tolerance * np.exp(np.clip((negligible[rows] + 22 - value[rows]) / 2, 0, 8)))
-        peaks = [found.u[:, :1] + np.linalg.norm(found.frame[:, :1], axis=2) * _SIGMAS[2:5] for found in summits]
+        peaks = [found.u[:, :1] + np.linalg.norm(found.frame[:, :1], axis=2) * _SIGMAS[2:5] for found in maxima]
         return value, todo, np.hstack(peaks)
 
-    def _conditional(self, height: Height, mode: Array, known: Array, problem: Array) -> Summits:
-        """The summit of the conditional density, climbed from where a joint mode's Normal puts it."""
+    def _conditional(self, height: Height, mode: Array, known: Array, problem: Array) -> Maxima:
+        """The maximum of the conditional density, climbed from where a joint mode's Normal puts it."""
         step, rows = known.shape[1], np.arange(len(known))
-        centre, root = self.found.summits.u[mode], self.root[mode]
+        centre, root = self.found.maxima.u[mode], self.root[mode]
         limits = self.coordinates.limits[0][problem, step:], self.coordinates.limits[1][problem, step:]
         z = np.linalg.solve(root[:, :step, :step], (known - centre[:, :step])[..., None])
         starts = np.clip([centre[:, step:] + (root[:, step:, :step] @ z)[..., 0], centre[:, step:]], *limits)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from bayespe.laws.density import Density, Scattered
-from bayespe.laws.families import Family
+from bayespe.laws.families import NamedDensity
 from bayespe.numbers import Array
 from bayespe.numerics import chains
 from bayespe.solvers.solution import Exact
@@ -93,7 +93,7 @@ def valleys(law: Density) -> list[tuple[int, float]]:
     """The elements with separate modes, each with the CDF at the lowest point between two of them."""
     if isinstance(law, Scattered):
         return [(int(places[element]), level) for places, part in law.parts for element, level in valleys(part)]
-    if isinstance(law, Family) or law.discrete or law.size > 200:
+    if isinstance(law, NamedDensity) or law.discrete or law.size > 200:
         return []
     found = []
     for element, peaks in enumerate(np.sort(law.table.peaks[:, :4], axis=1)):

@@ -16,7 +16,7 @@ _STEPS = np.array([1.0, 0.5, 0.15, 0.02, 1e-3, 1e-5, 2.0, 6.0, 40.0])
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Summits:
+class Maxima:
     """Local maxima. Near one, ``u + frame @ z`` with standard Normal ``z`` approximates the density."""
 
     u: Array
@@ -25,8 +25,8 @@ class Summits:
     #: Whether the frame fits the curvature, which it cannot on a plateau or at a wall.
     settled: Array
 
-    def __getitem__(self, index: Array | int | slice) -> "Summits":
-        return Summits(self.u[index], self.value[index], self.frame[index], self.settled[index])
+    def __getitem__(self, index: Array | int | slice) -> "Maxima":
+        return Maxima(self.u[index], self.value[index], self.frame[index], self.settled[index])
 
 
 def _derivatives(
@@ -90,7 +90,7 @@ def climb(
     slope: Slope | None = None,
     precise: bool = False,
     rounds: int = 100,
-) -> Summits:
+) -> Maxima:
     """Go uphill from each start, along the columns of its frame; a zero column holds a coordinate still.
 
     The default measures curvature over half a standard deviation, which sees past corners and suits a sampler or
@@ -120,4 +120,4 @@ def climb(
         stalled = gain <= tolerance + 1e-15 * np.abs(height)
         stalls[active], settled[active] = np.where(stalled, stalls[active] + 1, 0), fits
         active = active[~(stalled & fits) & (stalls[active] < 10)]
-    return Summits(u, value, frame, settled)
+    return Maxima(u, value, frame, settled)

@@ -1,4 +1,4 @@
-"""Trapezoid rules fitted to the humps of smooth densities of one or two variables. They converge geometrically."""
+"""Trapezoid rules fitted to the peaks of smooth densities of one or two variables. They converge geometrically."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from bayespe.numbers import Array
-from bayespe.numerics.climb import Height, Summits
+from bayespe.numerics.optimise.newton import Height, Maxima
 
 #: Each rule's step, and how far it reaches before the sinh map.
 LEVELS = ((0.4, 6.4), (0.2, 9.6), (0.1, 14.4))
@@ -25,17 +25,17 @@ def _grid(dim: int, level: int) -> tuple[Array, Array, Array, Array]:
     return 2 * np.sinh(t), np.log(step * np.cosh(t)).sum(axis=1), (index % 2 == 0).all(axis=1), rim
 
 
-class Humps:
-    """Several summits for each problem. Smooth weights that add up to one share the density out between them."""
+class TrapezoidRules:
+    """Several maxima for each problem. Smooth weights that add up to one share the density out between them."""
 
-    def __init__(self, summits: Sequence[Summits]) -> None:
+    def __init__(self, maxima: Sequence[Maxima]) -> None:
         self.u, value, self.frame, settled = (
-            np.stack([getattr(one, field) for one in summits]) for field in Summits.__slots__
+            np.stack([getattr(one, field) for one in maxima]) for field in Maxima.__slots__
         )
         self.dim, self.volume = self.u.shape[2], np.linalg.slogdet(self.frame)[1]
         self.value = np.where(np.isfinite(value + self.volume), value, -np.inf)
         self.inverse = np.linalg.inv(np.where(np.isfinite(self.value)[..., None, None], self.frame, np.eye(self.dim)))
-        for later in range(1, len(summits)):  # Two climbs may have reached one summit.
+        for later in range(1, len(maxima)):  # Two climbs may have reached one maximum.
             gaps = np.linalg.norm(self.inverse[:later] @ (self.u[later] - self.u[:later])[..., None], axis=(2, 3))
             self.value[later, ((gaps < 1) & np.isfinite(self.value[:later])).any(axis=0)] = -np.inf
         masses = self.value + np.nan_to_num(self.volume, posinf=0, neginf=0) + self.dim * np.log(2 * np.pi) / 2
@@ -48,24 +48,24 @@ class Humps:
         """The log of these problems' integrals, and their relative errors."""
         nodes, log_weights, coarse, rim = _grid(self.dim, level)
         logs, errors = np.full((len(self.u), len(rows)), -np.inf), np.zeros((len(self.u), len(rows)))
-        for hump in range(len(self.u)):
-            present = np.flatnonzero(np.isfinite(self.value[hump, rows]))
+        for peak in range(len(self.u)):
+            present = np.flatnonzero(np.isfinite(self.value[peak, rows]))
             for part in np.array_split(present, 1 + len(present) * len(nodes) // 2**17) if len(present) else ():
                 own = rows[part]
-                u = self.u[hump, own, None] + nodes @ self.frame[hump, own].mT
+                u = self.u[peak, own, None] + nodes @ self.frame[peak, own].mT
                 values = f(u.reshape(-1, self.dim), np.repeat(own, len(nodes))).reshape(len(own), -1) + log_weights
-                values += self._log_share(hump, own, u)
+                values += self._log_share(peak, own, u)
                 weights = special.softmax(values, axis=1)
-                logs[hump, part] = values.max(axis=1) - np.log(weights.max(axis=1)) + self.volume[hump, own]
+                logs[peak, part] = values.max(axis=1) - np.log(weights.max(axis=1)) + self.volume[peak, own]
                 gap = np.abs(weights[:, coarse].sum(axis=1) * 2**self.dim - 1)
                 # With no corner and no wall, halving the step squares the error.
                 analytic = smooth & np.isfinite(values[:, np.abs(nodes).max(axis=1) < 5]).all(axis=1)
-                errors[hump, part] = np.where(analytic, 10 * gap**2, gap) + 3 * weights[:, rim].sum(axis=1)
+                errors[peak, part] = np.where(analytic, 10 * gap**2, gap) + 3 * weights[:, rim].sum(axis=1)
         return np.logaddexp.reduce(logs, axis=0), (special.softmax(logs, axis=0) * errors).sum(axis=0)
 
-    def _log_share(self, hump: int, rows: Array, u: Array) -> Array | float:
+    def _log_share(self, peak: int, rows: Array, u: Array) -> Array | float:
         if np.isfinite(self.value[:, rows]).sum(axis=0).max() == 1:
             return 0.0
         z = (u - self.u[:, rows, None]) @ self.inverse[:, rows].mT
         claims = self.value[:, rows, None] - _FREEDOM / 2 * np.log1p((z**2).sum(axis=3) / _FREEDOM)
-        return claims[hump] - np.logaddexp.reduce(np.nan_to_num(claims, nan=-np.inf, neginf=-np.inf), axis=0)
+        return claims[peak] - np.logaddexp.reduce(np.nan_to_num(claims, nan=-np.inf, neginf=-np.inf), axis=0)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayespe.numbers import EPSILON, Array
+from bayespe.numerics.integrate.panels import Sums, Weight, weighted
 from bayespe.numerics.line import Line, padded, ranks
-from bayespe.numerics.panels import Sums, Weight, weighted
-from bayespe.numerics.peaks import NEGLIGIBLE, heavy_peaks
+from bayespe.numerics.optimise.univariate import NEGLIGIBLE, heavy_peaks
 
 _OUTWARD = np.array([3.0, 9.0, 40.0, 1e3, 1e6, 1e12, 1e24, 1e48])
 _TO_BOUND = np.array([0.05, 1e-3, 1e-8, 1e-20, 1e-50])
@@ -31,7 +31,7 @@ class Integral:
         return np.divide(self.error, self.size, out=np.zeros_like(self.error), where=self.size > 0)
 
 
-class Table(ABC):
+class DensityTable(ABC):
     """A normalised density for each group of a line."""
 
     def __init__(self, line: Line, tolerance: float) -> None:
@@ -55,7 +55,7 @@ class Table(ABC):
         steps = np.where(first[:, None] | (_OUTWARD < 100), _OUTWARD, np.nan)
         around = peaks.x[:, 1:2] + np.concatenate([-width[:, :1] * steps, width[:, 1:] * steps], axis=1)
         toward = [bound[:, None] + (self.centre - bound)[:, None] * _TO_BOUND for bound in (line.lower, line.upper)]
-        self.edges = line.table(
+        self.edges = line.points(
             self.peaks, padded(around, peaks.group, self.size).reshape(self.size, -1), line.kinks, *toward
         )
         # Three points at each end give the power of the tail, and with it the mass beyond floating point.

@@ -1,4 +1,4 @@
-"""The Table of a continuous variable: a Chebyshev series on each panel."""
+"""The DensityTable of a continuous variable: a Chebyshev series on each panel."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -7,15 +7,15 @@ import numpy as np
 from numpy.polynomial.chebyshev import chebvander
 
 from bayespe.numbers import Array
-from bayespe.numerics import panels as quadrature
+from bayespe.numerics.integrate import panels as quadrature
+from bayespe.numerics.integrate.density_table import DensityTable
+from bayespe.numerics.integrate.panels import Panels, Sums, Weight, series_at
 from bayespe.numerics.line import Line, along, fraction, spans
-from bayespe.numerics.panels import Panels, Sums, Weight, series_at
-from bayespe.numerics.table import Table
 
 _CELLS = 64
 
 
-class ContinuousTable(Table):
+class ContinuousTable(DensityTable):
     def _fill(self) -> None:
         self._filled = self._live(None)
         self.panels = self._evaluate(self.line, self._filled)

@@ -1,17 +1,17 @@
-"""The Table of a discrete variable: sums over its values."""
+"""The DensityTable of a discrete variable: sums over its values."""
 
 import numpy as np
 
 from bayespe.numbers import EPSILON, Array
+from bayespe.numerics.integrate.density_table import DensityTable
+from bayespe.numerics.integrate.panels import Sums, Weight, weighted
 from bayespe.numerics.line import along, group_max, spans
-from bayespe.numerics.panels import Sums, Weight, weighted
-from bayespe.numerics.table import Table
 
 #: The most values of a discrete variable that are visited between two neighbouring edges, for all groups together.
 _MOST_ATOMS = 2**20
 
 
-class DiscreteTable(Table):
+class DiscreteTable(DensityTable):
     """Sums over integers. In an interval too long for that, each visited value stands for its neighbours."""
 
     def _fill(self) -> None:

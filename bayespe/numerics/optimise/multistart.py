@@ -1,4 +1,4 @@
-"""Looks for all the summits of a function of several variables."""
+"""Looks for all the maxima of a function of several variables."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayespe.numbers import Array
-from bayespe.numerics.climb import Height, Slope, Summits, climb
 from bayespe.numerics.line import Line, best_first, group_max, ranks
-from bayespe.numerics.peaks import scan
+from bayespe.numerics.optimise.newton import Height, Maxima, Slope, climb
+from bayespe.numerics.optimise.univariate import scan
 
-_MOST_SUMMITS = 12
+_MOST_MAXIMA = 12
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -23,7 +23,7 @@ class Surface:
     start: Array
     limits: tuple[Array, Array]
     discrete: Array
-    #: For each coordinate, tables of where a narrow summit may sit, and of where there may be a corner.
+    #: For each coordinate, tables of where a narrow maximum may sit, and of where there may be a corner.
     spots: Sequence[Array]
     kinks: Sequence[Array]
     #: Array elements touched by one evaluation.
@@ -32,7 +32,7 @@ class Surface:
 
     def climb(
         self, u: Array, problem: Array, frame: Array | None = None, *, precise: bool = False, rounds: int = 100
-    ) -> Summits:
+    ) -> Maxima:
         frame = np.broadcast_to(np.diag(~self.discrete * 1.0), (*u.shape, u.shape[1])) if frame is None else frame
         limits = self.limits[0][problem], self.limits[1][problem]
         return climb(
@@ -41,26 +41,26 @@ class Surface:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Found:
-    """Distinct summits, by problem and best first. ``score`` is the height, or the log mass of a fitted Normal."""
+class RankedMaxima:
+    """Distinct maxima, by problem and best first. ``score`` is the height, or the log mass of a fitted Normal."""
 
-    summits: Summits
+    maxima: Maxima
     problem: Array
     score: Array
 
-    def __getitem__(self, index: Array) -> "Found":
-        return Found(self.summits[index], self.problem[index], self.score[index])
+    def __getitem__(self, index: Array) -> "RankedMaxima":
+        return RankedMaxima(self.maxima[index], self.problem[index], self.score[index])
 
     @property
-    def best(self) -> "Found":
+    def best(self) -> "RankedMaxima":
         return self[np.flatnonzero(np.diff(self.problem, prepend=-1))]
 
 
 @np.errstate(all="ignore")
-def search(surface: Surface, *, by_mass: bool, hints: tuple[Array, Array] | None = None) -> Found:
-    """Climb from scattered starts, then from whatever scans and reflections of the summits suggest.
+def search(surface: Surface, *, by_mass: bool, hints: tuple[Array, Array] | None = None) -> RankedMaxima:
+    """Climb from scattered starts, then from whatever scans and reflections of the maxima suggest.
 
-    A problem that has no point of positive density has no summit. ``hints`` are further starts and their problems.
+    A problem that has no point of positive density has no maximum. ``hints`` are further starts and their problems.
     """
     size, dim = surface.start.shape
     rng, everyone = np.random.default_rng(0), np.arange(size)
@@ -78,7 +78,7 @@ def search(surface: Surface, *, by_mass: bool, hints: tuple[Array, Array] | None
         if not len(fresh.problem):
             break
         starts = [
-            _scanned(surface, fresh.summits.u, fresh.problem, together=False),
+            _scanned(surface, fresh.maxima.u, fresh.problem, together=False),
             *_reflected(surface, fresh, rng, effort),
         ]
         before = found
@@ -123,11 +123,13 @@ def _scanned(surface: Surface, u: Array, problem: Array, together: bool) -> tupl
     return moved, problem[owner[other]]
 
 
-def _reflected(surface: Surface, found: Found, rng: np.random.Generator, effort: int) -> list[tuple[Array, Array]]:
-    """Starts where a symmetry would put another summit, and far out in each summit's own frame."""
-    u, problem, dim = found.summits.u, found.problem, found.summits.u.shape[1]
+def _reflected(
+    surface: Surface, found: RankedMaxima, rng: np.random.Generator, effort: int
+) -> list[tuple[Array, Array]]:
+    """Starts where a symmetry would put another maximum, and far out in each maximum's own frame."""
+    u, problem, dim = found.maxima.u, found.problem, found.maxima.u.shape[1]
     far = rng.standard_normal((effort // 2, dim)) * np.resize([8.0, 40.0], (effort // 2, 1))
-    starts = [_around(u, problem, far @ found.summits.frame.mT)]
+    starts = [_around(u, problem, far @ found.maxima.frame.mT)]
     if effort > 1:
         starts.append((np.where(np.abs(surface.limits[0][problem]) > 1e3, -u, u), problem))
     if dim <= 3:
@@ -153,39 +155,35 @@ def _anywhere_valid(surface: Surface, problems: Array, rng: np.random.Generator)
     return u[order], problem[order]
 
 
-def _climbed(surface: Surface, starts: list[tuple[Array, Array]], by_mass: bool) -> Found:
+def _climbed(surface: Surface, starts: list[tuple[Array, Array]], by_mass: bool) -> RankedMaxima:
     u, problem = (np.concatenate(part) for part in zip(*starts, strict=True))
-    summits = surface.climb(np.where(surface.discrete, np.rint(u), u), problem, rounds=60)
-    volume = np.linalg.slogdet(summits.frame + np.diag(surface.discrete * 1.0))[1] if by_mass else np.zeros(len(u))
+    maxima = surface.climb(np.where(surface.discrete, np.rint(u), u), problem, rounds=60)
+    volume = np.linalg.slogdet(maxima.frame + np.diag(surface.discrete * 1.0))[1] if by_mass else np.zeros(len(u))
     # The frame of a climb that did not settle says little, so it earns no more room than the best that did.
     size = len(surface.start)
-    top = summits.value >= group_max(np.where(summits.settled, summits.value, -np.inf), problem, size)[problem]
-    usual = group_max(np.where(summits.settled & top, volume, -np.inf), problem, size)[problem]
-    volume = np.where(summits.settled, volume, np.where(np.isfinite(usual), np.minimum(volume, usual) - 1, 0.0))
-    return Found(summits, problem, summits.value + volume)[np.isfinite(summits.value + volume)]
+    top = maxima.value >= group_max(np.where(maxima.settled, maxima.value, -np.inf), problem, size)[problem]
+    usual = group_max(np.where(maxima.settled & top, volume, -np.inf), problem, size)[problem]
+    volume = np.where(maxima.settled, volume, np.where(np.isfinite(usual), np.minimum(volume, usual) - 1, 0.0))
+    return RankedMaxima(maxima, problem, maxima.value + volume)[np.isfinite(maxima.value + volume)]
 
 
-def _distinct(surface: Surface, *parts: Found) -> Found:
-    """Each problem's summits, less those within one frame's length of a better one and those far below the best."""
-    summits = Summits(
-        *(np.concatenate([getattr(part.summits, field) for part in parts]) for field in Summits.__slots__)
-    )
-    found = Found(
-        summits, *(np.concatenate([getattr(part, field) for part in parts]) for field in ("problem", "score"))
+def _distinct(surface: Surface, *parts: RankedMaxima) -> RankedMaxima:
+    """Each problem's maxima, less those within one frame's length of a better one and those far below the best."""
+    maxima = Maxima(*(np.concatenate([getattr(part.maxima, field) for part in parts]) for field in Maxima.__slots__))
+    found = RankedMaxima(
+        maxima, *(np.concatenate([getattr(part, field) for part in parts]) for field in ("problem", "score"))
     )
     found = found[best_first(found.score, found.problem)]
     left = np.flatnonzero(found.score > group_max(found.score, found.problem, len(surface.start))[found.problem] - 25)
     kept = [left[:0]]
-    for _ in range(_MOST_SUMMITS):
+    for _ in range(_MOST_MAXIMA):
         if not len(left):
             break
         first = np.diff(found.problem[left], prepend=-1) != 0
         kept.append(left[first])
         leader = np.cumsum(first) - 1
-        inverse = np.linalg.pinv(
-            _balanced(frames := found.summits.frame[left[first]] + np.diag(surface.discrete * 0.5))
-        )
-        gap = (found.summits.u[left] - found.summits.u[left[first]][leader]) / np.abs(frames).max(axis=2)[leader]
+        inverse = np.linalg.pinv(_balanced(frames := found.maxima.frame[left[first]] + np.diag(surface.discrete * 0.5)))
+        gap = (found.maxima.u[left] - found.maxima.u[left[first]][leader]) / np.abs(frames).max(axis=2)[leader]
         left = left[np.linalg.norm(inverse[leader] @ gap[..., None], axis=(1, 2)) > 1]
     return found[np.sort(np.concatenate(kept))]
 

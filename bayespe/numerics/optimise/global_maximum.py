@@ -6,19 +6,19 @@ import numpy as np
 import scipy
 
 from bayespe.numbers import Array, Numbers, Status
-from bayespe.numerics.climb import Summits
 from bayespe.numerics.line import best_first, group_max, ranks
-from bayespe.numerics.peaks import noise
-from bayespe.numerics.search import Surface, search
+from bayespe.numerics.optimise.multistart import Surface, search
+from bayespe.numerics.optimise.newton import Maxima
+from bayespe.numerics.optimise.univariate import noise
 
 #: Above this many coordinates no Hessian is formed.
-LARGEST_FRAME = 300
+LARGEST_HESSIAN = 300
 #: Two maximisers are the same within this many standard deviations.
 _SAME = 1e-3
 
 
 @np.errstate(all="ignore")
-def highest(surface: Surface, hints: tuple[Array, Array] | None = None) -> Numbers:
+def global_maximum(surface: Surface, hints: tuple[Array, Array] | None = None) -> Numbers:
     """Each problem's maximiser in the declared parameters: arrays with a row for each problem."""
     size, height = len(surface.start), surface.height
     # Next to a bound, +inf is a normaliser that has rounded to zero.
@@ -26,12 +26,12 @@ def highest(surface: Surface, hints: tuple[Array, Array] | None = None) -> Numbe
         surface,
         height=lambda u, problem: np.nan_to_num(height(u, problem), nan=-np.inf, posinf=-np.inf, neginf=-np.inf),
     )
-    if surface.start.shape[1] > LARGEST_FRAME:
+    if surface.start.shape[1] > LARGEST_HESSIAN:
         assert hints is not None
         return _without_hessian(surface, hints[0])
     found = search(surface, by_mass=False, hints=hints)
     found = found[found.score > group_max(found.score, found.problem, size)[found.problem] - 3]
-    u, problem, frame = found.summits.u, found.problem, _usable(surface, found.summits)
+    u, problem, frame = found.maxima.u, found.problem, _usable(surface, found.maxima)
     u, value, code = _polish(surface, u, problem, frame)
     for _ in range(200 if surface.discrete.any() else 0):
         before = group_max(value, problem, size)
@@ -39,9 +39,7 @@ def highest(surface: Surface, hints: tuple[Array, Array] | None = None) -> Numbe
         if (group_max(value, problem, size) <= before + noise(before)).all():
             break
     x = surface.declared(u, problem)
-    slopes = declared_slopes(
-        surface, found.best.summits.u, found.best.problem, _usable(surface, found.best.summits), 0.5
-    )
+    slopes = declared_slopes(surface, found.best.maxima.u, found.best.problem, _usable(surface, found.best.maxima), 0.5)
     sd = np.nan_to_num(np.linalg.norm(slopes, axis=2))[np.searchsorted(found.best.problem, problem)]
     order = best_first(value, problem)
     best = np.full(size, len(u))
@@ -51,8 +49,8 @@ def highest(surface: Surface, hints: tuple[Array, Array] | None = None) -> Numbe
     tied = top[apart & (value >= value[top] - 100 * noise(value)) & (code <= Status.BOUNDARY.code)]
     code[tied] = np.maximum(code[tied], Status.NOT_UNIQUE.code)
     # Along a level ridge the frame grows until rounding passes for curvature.
-    frames = found.best.summits.frame + np.diag(surface.discrete * 1.0)
-    level = found.best.summits.settled & (
+    frames = found.best.maxima.frame + np.diag(surface.discrete * 1.0)
+    level = found.best.maxima.settled & (
         np.linalg.cond(np.nan_to_num(frames / np.abs(frames).max(axis=2, keepdims=True))) > 1e11
     )
     ridged = best[found.best.problem[level]]
@@ -66,12 +64,12 @@ def highest(surface: Surface, hints: tuple[Array, Array] | None = None) -> Numbe
     return Numbers.of(np.where(code > Status.BOUNDARY.code, np.nan, x), 0.1 * _SAME * sd, code)
 
 
-def _usable(surface: Surface, summits: Summits) -> Array:
+def _usable(surface: Surface, maxima: Maxima) -> Array:
     """The frames, with the axes of those that did not settle kept from growing without end."""
-    sd = np.linalg.norm(summits.frame, axis=2)
-    limit = np.where(np.abs(surface.limits[0][:1]) < 1e3, 1.0, 1 + np.abs(summits.u))
-    shrink = np.where(summits.settled[:, None], 1.0, np.minimum(1, limit / np.maximum(sd, 1e-300)))
-    return np.where(summits.settled[:, None, None], summits.frame, (sd * shrink)[..., None] * np.eye(sd.shape[1]))
+    sd = np.linalg.norm(maxima.frame, axis=2)
+    limit = np.where(np.abs(surface.limits[0][:1]) < 1e3, 1.0, 1 + np.abs(maxima.u))
+    shrink = np.where(maxima.settled[:, None], 1.0, np.minimum(1, limit / np.maximum(sd, 1e-300)))
+    return np.where(maxima.settled[:, None, None], maxima.frame, (sd * shrink)[..., None] * np.eye(sd.shape[1]))
 
 
 def declared_slopes(surface: Surface, u: Array, problem: Array, frame: Array, step: float) -> Array:
@@ -129,8 +127,8 @@ def _polish(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[A
             break
         held |= newly
         axes = np.where(held.any(axis=1)[:, None, None], (sd * ~held)[..., None] * np.eye(dim), frame)
-        summits = surface.climb(u, problem, axes, precise=True, rounds=25)
-        u, value, banned = summits.u, summits.value, np.zeros(u.shape, bool)
+        maxima = surface.climb(u, problem, axes, precise=True, rounds=25)
+        u, value, banned = maxima.u, maxima.value, np.zeros(u.shape, bool)
         at_edge = held & ((u == edges[0]) | (u == edges[1]))
         for step in (-1, 1, -3, 3, -8, 8, -16, 16) if held.any() else ():
             # Off a corner by a little; off a bound to where it makes a difference.
@@ -142,15 +140,15 @@ def _polish(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[A
             )
             u = np.where(better, place + np.where(at_edge, 0, 1e-2 * np.sign(step) * sd), u)
         held, released = held & ~banned, released | banned
-    value, code = summits.value, np.where(at_edge.any(axis=1), Status.BOUNDARY.code, Status.INTERIOR.code)
+    value, code = maxima.value, np.where(at_edge.any(axis=1), Status.BOUNDARY.code, Status.INTERIOR.code)
     inward = np.where(u == edges[0], u + 3, u - 3)
     pole = (at_edge & (value[:, None] - _each_moved(surface, u, problem, inward) > 1e-2)).any(axis=1) | (
         value == np.inf
     )
     order = best_first(value, problem)
     leading = order[ranks(problem[order], len(surface.start)) < 3]
-    code[~summits.settled] = Status.NOT_CONVERGED.code
-    for i in leading[~(summits.settled | pole)[leading]]:
+    code[~maxima.settled] = Status.NOT_CONVERGED.code
+    for i in leading[~(maxima.settled | pole)[leading]]:
         u[i], value[i], rough = _rough(
             surface, u[i], problem[i : i + 1], frame[i] * ~held[i, :, None] if at_edge[i].any() else frame[i]
         )

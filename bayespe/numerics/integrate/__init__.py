@@ -1,0 +1,1 @@
+"""Integrates log densities."""
