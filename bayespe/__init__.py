@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bayespe import losses, priors, testing
-    from bayespe.api import exact, fit, load, validate
+    from bayespe.api import exact, fit, from_draws, load, validate
     from bayespe.classical.estimators import compare_estimators, mle, moments
     from bayespe.decision.least_favourable import Minimax, minimax
     from bayespe.decision.risks import Risk, bayes_risk, risk
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from bayespe.validation.verdict import Validation
 
 _HOMES = {
-    "api": "exact fit load validate",
+    "api": "exact fit from_draws load validate",
     "validation.samplers.calibration": "Calibration calibrate",
     "validation.samplers.suite": "SamplerReport check_sampler",
     "errors": "BayespeError InputError ModelError NoExactPosterior Unavailable",
@@ -43,7 +43,7 @@ _HOMES = {
 __all__ = [
     "BayespeError", "Calibration", "Decision", "Estimate", "Evidence", "Fits", "InputError", "Minimax", "ModelError",
     "NoExactPosterior", "Posterior", "Risk", "SamplerReport", "Status", "Unavailable", "Validation", "bayes_risk",
-    "calibrate", "check_sampler", "compare_estimators", "exact", "fit", "fit_many", "load", "losses", "minimax", "mle",
+    "calibrate", "check_sampler", "compare_estimators", "exact", "fit", "fit_many", "from_draws", "load", "losses", "minimax", "mle",
     "moments", "priors", "risk", "testing", "validate",
 ]  # fmt: skip
 

@@ -1,17 +1,26 @@
 """The calls that make a Posterior, and the test of anyone's draws."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
+from typing import cast
 
 from bayespe.arguments import Data, Model, Seed, file_path, probability
 from bayespe.errors import InputError, NoExactPosterior
 from bayespe.model.read import read
-from bayespe.pipeline.route import ALPHA, solve
+from bayespe.pipeline.route import ALPHA, judged, run
 from bayespe.posterior import storage
 from bayespe.posterior.posterior import Posterior
-from bayespe.sampling.run import Request, whole_seed
-from bayespe.solvers.solution import Exact
-from bayespe.validation.draws import DrawsLike, arrange
+from bayespe.readers.draw_files import expanded, read_draws
+from bayespe.sampling.draws import Draws
+from bayespe.sampling.given import as_draws
+from bayespe.sampling.request import Request, whole_seed
+from bayespe.solvers.quadrature import QUICK
+from bayespe.solvers.solution import Solution, solve
+from bayespe.validation.draws import DrawsLike, arrange, arrange_alone, statistics_of
 from bayespe.validation.verdict import Validation, judge
+
+type Files = str | PathLike[str] | Sequence[str | PathLike[str]]
 
 
 def fit(
@@ -52,7 +61,7 @@ def fit(
         If the model or its data have no posterior.
     """
     request = Request(draws=draws, chains=chains, seed=whole_seed(seed), precision=precision, progress=progress)
-    return Posterior(solve(read(model, data), request))
+    return Posterior(run(read(model, data), QUICK, request, always_draw=True))
 
 
 def exact(model: Model | None = None, *, data: Data | None = None) -> Posterior:
@@ -77,11 +86,52 @@ def exact(model: Model | None = None, *, data: Data | None = None) -> Posterior:
     ModelError
         If the model or its data have no posterior.
     """
-    return Posterior(solve(read(model, data), None))
+    return Posterior(run(read(model, data)))
 
 
-def exact_for_validation(model: Model | Posterior | None, data: Data | None = None) -> Exact:
-    solved = model._model("Validation") if isinstance(model, Posterior) else Exact(read(model, data))
+def from_draws(draws: DrawsLike | Files, model: Model | None = None, *, data: Data | None = None) -> Posterior:
+    """A Posterior from draws that any sampler made.
+
+    Parameters
+    ----------
+    draws : DataTree, Dataset, dict, or one or more paths
+        Arrays of shape (chain, draw, ...), an ArviZ netCDF file, or CmdStan's CSV files.
+    model : pm.Model, optional
+        With it, this is ``fit`` without the sampling: the draws are tested, and gain control variates and the joint
+        MAP. Variables that it lacks are passed over. The model of an enclosing ``with`` is not used.
+    data : dict, optional
+        Replaces the model's observed values or pm.Data by name.
+
+    Returns
+    -------
+    Posterior
+        Its estimates are withheld if the chains disagree, or fail against the model.
+
+    Raises
+    ------
+    InputError
+        If a variable is missing or has the wrong shape.
+    """
+    if model is None and data is not None:
+        raise InputError("data replaces the data of a model, and no model was given.")
+    spec = None if model is None else read(model, data)
+    if isinstance(draws, str | PathLike | list | tuple):
+        paths = [draws] if isinstance(draws, str | PathLike) else draws
+        draws = read_draws(expanded([file_path("draws", path) for path in paths]), spec, None, ignore_extra=True)
+    loaded = cast("DrawsLike", draws)
+    stats = statistics_of(loaded)
+    if spec is None:
+        arrays, layouts = arrange_alone(loaded)
+        return Posterior(judged(None, replace(as_draws(arrays, stats, None), layouts=layouts)))
+
+    def given(exact: Solution) -> Draws:
+        return as_draws(arrange(loaded, exact, strict=False), stats, exact)
+
+    return Posterior(run(spec, QUICK, given=given, always_draw=True))
+
+
+def exact_for_validation(model: Model | Posterior | None, data: Data | None = None) -> Solution:
+    solved = model._model("Validation") if isinstance(model, Posterior) else solve(read(model, data))
     try:
         return solved.require_complete()
     except NoExactPosterior as error:

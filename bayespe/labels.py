@@ -132,12 +132,17 @@ class Estimate:
     Attributes
     ----------
     value, error : xarray.Dataset
-        ``error`` is a Monte Carlo standard error for sampled results, and a numerical bound for exact ones. For
+        ``error`` is a standard error for results from draws or simulation, and a numerical bound for the others. For
         ``mle`` and ``moments`` it is the sampling standard error. It is never the posterior sd.
     expected_loss : xarray.Dataset
         The posterior expected loss of the action, computed on first use. It may be infinite.
     status : dict
-        Each variable's Status, the worst among its elements. ``reason`` has the same in words.
+        Each variable's Status, the worst among its elements.
+    reason : dict
+        The same in words.
+    route : dict
+        Where each variable's numbers come from: "closed_form", "quadrature", "simulation" (points from an exact
+        posterior), "draws", or for a joint mode "search".
     """
 
     def __init__(
@@ -148,6 +153,7 @@ class Estimate:
         leading: Mapping[str, Any] | None = None,
     ) -> None:
         self.numbers, self.layouts, self._expected, self._leading = numbers, layouts, expected, leading
+        self.route = {name: found.route for name, found in numbers.items()}
         self.status: dict[str, Status] = {name: found.status for name, found in numbers.items()}
 
     @cached_property

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -65,6 +65,10 @@ class Numbers:
     value: Array
     error: Array
     code: Array
+    #: Where they come from: "closed_form", "quadrature", "simulation", "draws" or "search".
+    route: str = ""
+
+    ARRAYS: ClassVar = ("value", "error", "code")
 
     @classmethod
     def of(cls, value: ArrayLike, error: ArrayLike = 0.0, status: Status | Array = Status.OK) -> "Numbers":
@@ -82,14 +86,18 @@ class Numbers:
 
     @classmethod
     def join(cls, parts: Sequence["Numbers"]) -> "Numbers":
-        return cls(*(np.concatenate([getattr(part, field) for part in parts]) for field in cls.__slots__))
+        value, error, code = (np.concatenate([getattr(part, field) for part in parts]) for field in cls.ARRAYS)
+        return cls(value, error, code, " and ".join(dict.fromkeys(part.route for part in parts if part.route)))
+
+    def by(self, route: str) -> "Numbers":
+        return Numbers(self.value, self.error, self.code, route)
 
     def __getitem__(self, index: Any) -> "Numbers":
-        return Numbers(self.value[index], self.error[index], self.code[index])
+        return Numbers(self.value[index], self.error[index], self.code[index], self.route)
 
     def where(self, mask: Array, other: "Numbers") -> "Numbers":
         """Take ``other`` where the mask holds."""
-        return Numbers(*(np.where(mask, getattr(other, field), getattr(self, field)) for field in self.__slots__))
+        return Numbers(*(np.where(mask, getattr(other, field), getattr(self, field)) for field in self.ARRAYS))
 
     def without(self, mask: Array, status: Status) -> "Numbers":
         return self.where(mask, Numbers.withheld(1, status))

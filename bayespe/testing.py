@@ -4,7 +4,7 @@ from bayespe.api import validate
 from bayespe.arguments import Model, one_of, probability, whole_number
 from bayespe.catalogue import titles
 from bayespe.posterior.posterior import Posterior
-from bayespe.sampling.run import FEWEST_DRAWS
+from bayespe.sampling.request import FEWEST_DRAWS
 from bayespe.validation.draws import DrawsLike
 from bayespe.validation.samplers.adapter import SamplerLike
 from bayespe.validation.samplers.suite import SUITE, check_sampler

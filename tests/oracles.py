@@ -65,7 +65,7 @@ def assert_summaries(post, name, truth, tolerance=1e-8, index=()):
         allowed = (
             max(tolerance, 1e-4 if title == "map" and post.method != "closed_form" else 1e-6 * (title == "map")) * scale
         )
-        allowed = allowed + (ERRORS * error if post.method in ("nuts", "mcmc", "simulation") else 0)
+        allowed = allowed + (ERRORS * error if post.method in ("nuts", "mcmc", "given", "simulation") else 0)
         same = (got == want) | (np.isnan(got) & np.isnan(want))
         with np.errstate(invalid="ignore"):
             assert np.all(same | (np.abs(got - want) <= allowed + 4e-15 * np.abs(want))), (

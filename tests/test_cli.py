@@ -13,7 +13,7 @@ from distributed import LocalCluster
 from scipy import stats
 
 import bayespe as bpe
-from bayespe.cli import table_files
+from bayespe.readers import table_files
 
 
 def test_help_and_the_list_need_no_pymc():

@@ -17,17 +17,15 @@ from bayespe import catalogue
 from bayespe.compile import cache
 from bayespe.compile import density as compiled
 from bayespe.compile.unconstrained import Unconstrained
+from bayespe.model.problem import Problem
 from bayespe.model.read import read
-from bayespe.model.support import find_support
 from bayespe.numerics import chains
 from bayespe.sampling.diagnostics import mixing
-from bayespe.simplify.sufficient import reduced
+from bayespe.simplify.sufficient import sufficient
 
 
 def density_of(model):
-    spec = read(model)
-    support = find_support(spec)
-    return compiled.Compiled(Unconstrained(reduced(spec, support), support))
+    return compiled.Compiled(Unconstrained(sufficient(Problem.of(read(model))).problem))
 
 
 def assert_is_pymcs_density(model):

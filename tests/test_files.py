@@ -10,10 +10,10 @@ import pymc as pm
 import pytest
 from oracles import build
 
-from bayespe.cli.draw_files import read_draws
-from bayespe.cli.table_files import read_table
 from bayespe.errors import InputError
 from bayespe.model.read import read
+from bayespe.readers.draw_files import read_draws
+from bayespe.readers.table_files import read_table
 
 Y = [1.234, 2.5, 3.126]
 

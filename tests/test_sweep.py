@@ -11,10 +11,10 @@ from vocabulary import CASES, DISTRIBUTIONS, NOT_DENSITIES, PROCESSES, model_of
 import bayespe as bpe
 from bayespe.compile.density import Compiled, NoGradient
 from bayespe.compile.unconstrained import Unconstrained
+from bayespe.model.problem import Problem
 from bayespe.model.read import read
 from bayespe.model.simulate import simulate
-from bayespe.model.support import find_support
-from bayespe.simplify.sufficient import reduced
+from bayespe.simplify.sufficient import sufficient
 
 #: PyMC's own stabilising rewrites, with nothing to compile.
 MODE = pytensor.compile.get_mode("FAST_COMPILE").including("canonicalize", "stabilize", "specialize")
@@ -59,7 +59,7 @@ def scattered(space, reaches):
 def test_log_density(case):
     model = model_of(case)
     spec, truth = read(model), pymcs_density(model)
-    space = Unconstrained(spec, find_support(spec))
+    space = Unconstrained(Problem.of(spec))
     reaches = np.repeat([0, 0.5, 2, 6, 12], [1, 4, 4, 6, 6])
     points = space.constrain(scattered(space, reaches))
     own = np.nan_to_num(spec.logp(points), nan=-np.inf, neginf=-np.inf)
@@ -108,8 +108,7 @@ def test_gradient_and_every_call(case, tmp_path):
 
 def assert_gradient(model):
     spec = read(model)
-    support = find_support(spec)
-    space = Unconstrained(reduced(spec, support), support)
+    space = Unconstrained(sufficient(Problem.of(spec)).problem)
     try:
         compiled = Compiled(space)
     except NoGradient:

@@ -15,9 +15,9 @@ from bayespe.model.read import read
 from bayespe.model.spec import Spec
 from bayespe.model.support import find_support
 from bayespe.numbers import Array, Numbers
-from bayespe.pipeline.route import solve
+from bayespe.pipeline.route import run
 from bayespe.posterior.posterior import Posterior
-from bayespe.sampling.run import whole_seed
+from bayespe.sampling.request import whole_seed
 from bayespe.solvers.likelihood import error_directions, likelihood_of, maximum
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ def compare_estimators(
     """
     seed = whole_seed(seed)
     try:
-        posterior = Posterior(solve(read(model, data), None))
+        posterior = Posterior(run(read(model, data)))
     except NoExactPosterior:
         posterior = fit(model, data=data, seed=seed, progress=False)
     table = posterior.summary()[["map", "mean", "median", "status"]]

@@ -20,11 +20,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
-    def command(name: str, text: str, model: bool = True) -> argparse.ArgumentParser:
+    def command(name: str, text: str, model: str | None = "model") -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=text, description=text)
         if model:
             own.add_argument(
-                "model", metavar="MODEL", help="a name from 'bayespe models', or a .py file with a function model(...)"
+                model, metavar="MODEL", help="a name from 'bayespe models', or a .py file with a function model(...)"
             )
             own.add_argument(
                 "--column",
@@ -45,7 +45,16 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--json", action="store_true", help="print JSON at full precision, and nothing else")
         return own
 
-    command("models", "List the models that come with bayespe.", model=False)
+    def outputs(own: argparse.ArgumentParser) -> None:
+        own.add_argument("--csv", metavar="FILE", help="write the table of estimates")
+        own.add_argument("--save", metavar="FILE", help="save the posterior as netCDF")
+        own.add_argument("--report", metavar="FILE", help="write a self-contained HTML page")
+
+    def draws(own: argparse.ArgumentParser) -> None:
+        own.add_argument("draws", nargs="+", metavar="DRAWS", help="ArviZ netCDF, or CSV files, CmdStan's or plain")
+        own.add_argument("--data", metavar="DATA", help="the data file that the draws were fitted to")
+
+    command("models", "List the models that come with bayespe.", model=None)
     for name, text in (
         ("fit", "Sample a model with NUTS, and check the draws."),
         ("exact", "Solve a model in closed form or by quadrature."),
@@ -58,9 +67,7 @@ def _parser() -> argparse.ArgumentParser:
             help="a CSV, TSV, xlsx or Parquet file, whose columns go to model(...) by name",
         )
         own.add_argument("--seed", type=int, help="the same seed gives the same numbers")
-        own.add_argument("--csv", metavar="FILE", help="write the table of estimates")
-        own.add_argument("--save", metavar="FILE", help="save the posterior as netCDF")
-        own.add_argument("--report", metavar="FILE", help="write a self-contained HTML page")
+        outputs(own)
         own.add_argument("--by", metavar="COLUMN", help="fit each group of rows by itself")
         own.add_argument("--scheduler", metavar="ADDRESS", help="with --by: a running Dask scheduler")
         own.add_argument(
@@ -73,6 +80,9 @@ def _parser() -> argparse.ArgumentParser:
             own.add_argument(
                 "--precision", type=float, help="sample until errors are below this fraction of the posterior sd"
             )
+    own = command("summarise", "Estimate from draws that any sampler made.", model="--model")
+    draws(own)
+    outputs(own)
     own = command("risk", "Compare estimation rules by their risk.")
     own.add_argument(
         "data", nargs="?", metavar="DATA", help="a data file, which sets the size and the covariates of a data set"
@@ -100,13 +110,12 @@ def _parser() -> argparse.ArgumentParser:
     own = command(
         "validate", "Test draws against the exact posterior. Exits with 0 if passed, 1 if failed, 3 if inconclusive."
     )
-    own.add_argument("draws", nargs="+", metavar="DRAWS", help="ArviZ netCDF, or CSV files, CmdStan's or plain")
-    own.add_argument("--data", metavar="DATA", help="the data file that the draws were fitted to")
+    draws(own)
     own.add_argument("--alpha", type=float, default=0.001, help="the false-alarm rate (default 0.001)")
     own.add_argument("--ignore-extra", action="store_true", help="pass over variables that the model lacks")
     own.add_argument("--plot", metavar="FILE", help="save the ECDF difference as a picture")
     own = command(
-        "check", "Run a sampler over the suite. Exits with 0 if passed, 1 if failed, 3 if inconclusive.", model=False
+        "check", "Run a sampler over the suite. Exits with 0 if passed, 1 if failed, 3 if inconclusive.", model=None
     )
     own.add_argument(
         "sampler",

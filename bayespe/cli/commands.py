@@ -25,8 +25,8 @@ _LOSSES = {
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.command == "validate":
-        from bayespe.cli.draw_files import expanded
+    if options.command in ("validate", "summarise"):
+        from bayespe.readers.draw_files import expanded
 
         options.draws = expanded(options.draws)
     _check_outputs(options)
@@ -34,6 +34,7 @@ def run(options: argparse.Namespace) -> int:
         "models": _models,
         "fit": _estimate,
         "exact": _estimate,
+        "summarise": _summarise,
         "risk": _risk,
         "validate": _validate,
         "check": _check,
@@ -48,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
 def _check_outputs(options: argparse.Namespace) -> None:
     """Before any work: no output may lack its folder, or take the place of an input or of another output."""
     sources = [getattr(options, name, None) for name in ("model", "data")] + (
-        options.draws if options.command == "validate" else []
+        options.draws if options.command in ("validate", "summarise") else []
     )
     taken = [Path(path).resolve() for path in sources if path]
     for name in ("csv", "save", "report", "plot"):
@@ -78,14 +79,29 @@ def _estimate(options: argparse.Namespace) -> Result:
         return _by_group(inputs, options)
     if options.scheduler or options.checkpoint:
         raise InputError("--scheduler and --checkpoint go with --by.")
-    model, seed = inputs.model(), None
+    model = inputs.model()
     if options.command == "exact":
-        posterior = bpe.exact(model)
-    else:
-        posterior = bpe.fit(
-            model, draws=options.draws, chains=options.chains, seed=options.seed, precision=options.precision
-        )
-        seed = posterior.seed
+        return _shown(bpe.exact(model), inputs, options)
+    request = {name: getattr(options, name) for name in ("draws", "chains", "seed", "precision")}
+    return _shown(bpe.fit(model, **request), inputs, options)
+
+
+def _summarise(options: argparse.Namespace) -> Result:
+    from bayespe.cli.inputs import gather
+    from bayespe.model.read import read
+    from bayespe.readers.draw_files import read_draws
+
+    if not options.model and (options.data or options.column or options.set):
+        raise InputError("--data, --column and --set go with --model.")
+    inputs = gather(options) if options.model else None
+    model = inputs.model() if inputs else None
+    draws = read_draws(options.draws, read(model) if inputs else None, options.decimal, ignore_extra=True)
+    return _shown(bpe.from_draws(draws, model), inputs, options)
+
+
+def _shown(posterior: Any, inputs: Any, options: argparse.Namespace) -> Result:
+    """Write the files that were asked for. ``inputs`` is None for draws that came without a model."""
+    notes, seed = inputs.notes if inputs else [], posterior.seed
     if options.save:
         posterior.save(options.save)
     if options.csv:
@@ -93,23 +109,15 @@ def _estimate(options: argparse.Namespace) -> Result:
     if options.report:
         from bayespe.plots.report import page
 
-        try:
-            source = (
-                inspect.getsource(inputs.build)
-                if inputs.build.__name__ != "<lambda>"
-                else Path(options.model).read_text("utf-8")
-            )
-        except (OSError, TypeError):
-            source = model.str_repr()
         constants = [f"Set: {', '.join(options.set)}"] * bool(options.set)
         with replacing(options.report) as draft:
             draft.write_text(
                 page(
-                    options.model + (f" on {options.data}" if options.data else ""),
-                    source,
+                    (options.model or options.draws[0]) + (f" on {options.data}" if options.data else ""),
+                    _source_of(inputs, options) if inputs else "",
                     posterior,
                     seed,
-                    inputs.notes + constants,
+                    notes + constants,
                 ),
                 "utf-8",
             )
@@ -125,11 +133,19 @@ def _estimate(options: argparse.Namespace) -> Result:
             "diagnostics": found
             and dict(zip(("r_hat", "ess"), found.worst(), strict=True))
             | {"divergences": found.divergences, "problems": found.problems},
-            "missing": {inputs.columns[name]: count for name, count in inputs.missing.items()},
-            "notes": inputs.notes + posterior.notes,
+            "missing": {inputs.columns[name]: count for name, count in inputs.missing.items()} if inputs else {},
+            "notes": notes + posterior.notes,
         }
 
-    return lambda: "\n".join([*inputs.notes, repr(posterior)]), record, 0
+    return lambda: "\n".join([*notes, repr(posterior)]), record, 0
+
+
+def _source_of(inputs: Any, options: argparse.Namespace) -> str:
+    try:
+        named = inputs.build.__name__ != "<lambda>"
+        return inspect.getsource(inputs.build) if named else Path(options.model).read_text("utf-8")
+    except (OSError, TypeError):
+        return inputs.model().str_repr()
 
 
 def _by_group(inputs: Any, options: argparse.Namespace) -> Result:
@@ -230,9 +246,9 @@ def _across_prior(model: Any) -> dict[str, Any]:
 
 
 def _validate(options: argparse.Namespace) -> Result:
-    from bayespe.cli.draw_files import read_draws
     from bayespe.cli.inputs import gather
     from bayespe.model.read import read
+    from bayespe.readers.draw_files import read_draws
 
     model = gather(options).model()
     found = bpe.validate(

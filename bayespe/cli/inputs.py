@@ -22,7 +22,7 @@ from bayespe.numbers import Array
 from bayespe.pipeline.batches.placeholders import in_defaults, is_rows
 
 if TYPE_CHECKING:
-    from bayespe.cli.tables import Table
+    from bayespe.readers.tables import Table
 
 
 def pairs(items: list[str], option: str) -> dict[str, str]:
@@ -190,7 +190,7 @@ def _read_columns(
     parameters: Mapping[str, inspect.Parameter],
     mapped: Mapping[str, str],
 ) -> None:
-    from bayespe.cli.table_files import read_table
+    from bayespe.readers.table_files import read_table
 
     wanted = {key(column) for column in [*columns.values(), getattr(options, "by", None)] if column}
     table = inputs.table = read_table(

@@ -10,39 +10,24 @@ from bayespe.graph.evaluate import Program, Values
 from bayespe.graph.importer import apply
 from bayespe.graph.nodes import Node, leaf, substitute
 from bayespe.graph.stable import Stabiliser
-from bayespe.model.spec import Spec
-from bayespe.model.support import Support
+from bayespe.model.problem import Problem
 from bayespe.numbers import Array, is_constant
 from bayespe.numerics.line import to_real
 
 _FIXED_TOTAL = ("Multinomial", "DirichletMultinomial")
 
 
-def hierarchical(spec: Spec, support: Support) -> list[str]:
-    """Normal vectors whose spread is unknown and reaches the data only through them. They may form a funnel."""
-    in_data = frozenset().union(*(factor.logp.free for factor in spec.observed))
-    return [
-        name
-        for name, parameter in spec.parameters.items()
-        if (prior := spec.prior(name).distribution).family == "Normal"
-        and prior.args["sigma"].free - in_data
-        and not parameter.constraint
-        and np.isinf([support.lower[name], support.upper[name]]).all()
-    ]
-
-
 class Unconstrained:
     """Maps each continuous variable onto real numbers. Discrete ones stay as they are.
 
     The bounds are those of the support, so a wall that PyMC's transform does not know of is hidden too.
-    ``standardised`` variables are written as their mean plus their sd times a coordinate.
     """
 
-    def __init__(self, spec: Spec, support: Support, standardised: tuple[str, ...] = ()) -> None:
-        self.spec, self.support, self.standardised = spec, support, standardised
+    def __init__(self, problem: Problem) -> None:
+        self.spec, self.support = spec, support = problem.spec, problem.support
         self.leaves: dict[str, Node] = {}
         declared: dict[Node, Node] = {}
-        jacobians, logps = [], {factor: factor.logp for factor in spec.factors}
+        jacobians, logps = [], [factor.logp for factor in spec.factors]
         for name, parameter in spec.parameters.items():
             if parameter.discrete:
                 self.leaves[name] = parameter.node
@@ -55,13 +40,6 @@ class Unconstrained:
             jacobian: Node | None
             if (bijection := parameter.bijection) is not None:
                 self.leaves[name], x, jacobian = bijection.unconstrained, bijection.backward, bijection.log_jacobian
-            elif name in standardised:
-                mu, sigma = spec.prior(name).distribution.args.values()
-                x, jacobian = (
-                    apply(lambda u, m, s: m + s * u, u, mu, sigma),
-                    apply(lambda u, s: pt.log(s) + 0 * u, u, sigma),
-                )
-                logps[spec.prior(name)] = apply(lambda u, s: -(u**2) / 2 - pt.log(s * np.sqrt(2 * np.pi)), u, sigma)
             else:
                 x, jacobian = _boxed(
                     u, *(bound[name].reshape(spec.shape(name)) for bound in (support.lower, support.upper))
@@ -71,7 +49,7 @@ class Unconstrained:
         self._declared = {
             name: declared.get(parameter.node, parameter.node) for name, parameter in spec.parameters.items()
         }
-        nodes = list(map(Stabiliser(thorough=False), substitute([*logps.values(), *jacobians], declared)))
+        nodes = list(map(Stabiliser(thorough=False), substitute([*logps, *jacobians], declared)))
         self.logps, self.jacobians = nodes[: len(logps)], nodes[len(logps) :]
         self.shapes = {
             name: spec.evaluate.shape(p.bijection.forward if p.bijection else p.node)
@@ -105,11 +83,6 @@ class Unconstrained:
         for name, parameter in self.spec.parameters.items():
             if parameter.bijection is not None:
                 parts.append(self.spec.run([parameter.bijection.forward], points)[0])
-            elif name in self.standardised:
-                z = apply(
-                    lambda x, m, s: (x - m) / s, parameter.node, *self.spec.prior(name).distribution.args.values()
-                )
-                parts.append(self.spec.run([z], points)[0])
             else:
                 x = points[name]
                 parts.append(
@@ -127,7 +100,7 @@ class Unconstrained:
     def is_boxed(self, name: str) -> bool:
         """Whether each coordinate of the variable is ``to_real`` of one element."""
         parameter = self.spec.parameters[name]
-        return not (parameter.bijection or parameter.discrete or name in self.standardised)
+        return not (parameter.bijection or parameter.discrete)
 
 
 def _with_total(counts: Node, total: Node, start: Array) -> Node:

@@ -19,7 +19,7 @@ from bayespe.numerics import chains
 from bayespe.pipeline.batches.tasks import Portable, run_tasks
 from bayespe.solvers.prior import draw_data, draw_prior, prior_of
 from bayespe.solvers.quadrature import MANY
-from bayespe.solvers.solution import Exact
+from bayespe.solvers.solution import solve
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +122,7 @@ def _total(terms: Array, exact: bool) -> tuple[Array, Array]:
 @np.errstate(all="ignore")
 def over_prior(problem: Problem) -> Curves | None:
     spec = problem.spec
-    if sum(map(spec.size, spec.parameters)) > 1 or (prior := Exact(prior_of(spec))).unsolved:
+    if sum(map(spec.size, spec.parameters)) > 1 or (prior := solve(prior_of(spec))).unsolved:
         return None
     ((name, law),), z = prior.laws.items(), np.linspace(-6.5, 6.5, 391)
     if law.discrete or (curves := summed(problem, {name: law.spread(special.ndtr(z))})) is None:
@@ -153,7 +153,7 @@ def simulated(problem: Problem, points: Points | None, seed: int, simulations: i
     spec = problem.spec
     if simulations is None:
         built_in = [rule for rule in problem.rules.values() if isinstance(rule, str)]
-        closed = not {"mle", "moments"} & set(built_in) and (not built_in or Exact(spec, MANY).method == "closed_form")
+        closed = not {"mle", "moments"} & set(built_in) and (not built_in or solve(spec, MANY).method == "closed_form")
         small = sum(map(spec.size, spec.parameters)) == 1
         simulations = (
             200 if any(is_sampled(spec, rule) for rule in built_in) else 40_000 if closed else 4000 if small else 1000

@@ -30,7 +30,7 @@ from bayespe.laws.joint import Points
 from bayespe.model.read import read
 from bayespe.model.support import find_support
 from bayespe.numbers import Array
-from bayespe.sampling.run import whole_seed
+from bayespe.sampling.request import whole_seed
 from bayespe.solvers.prior import require_proper_prior
 
 if TYPE_CHECKING:

@@ -11,17 +11,16 @@ from bayespe.arguments import real_array, refusal
 from bayespe.classical.matching import Matching
 from bayespe.errors import InputError, ModelError
 from bayespe.estimates.quantity import arguments_of, at_point, batched, of_model
-from bayespe.estimates.source import ExactSource, Source
 from bayespe.functions import by_name
 from bayespe.model.data import with_data_sets
 from bayespe.model.spec import Spec
 from bayespe.model.support import find_support
 from bayespe.numbers import Array
-from bayespe.pipeline.route import solve_by_sampling
-from bayespe.sampling.run import Request
+from bayespe.pipeline.route import OneAtATime, run
+from bayespe.sampling.request import Request
 from bayespe.solvers.likelihood import likelihood_of, maximum
 from bayespe.solvers.quadrature import MANY
-from bayespe.solvers.solution import Exact
+from bayespe.solvers.solution import solve
 
 _BAYESIAN = {"map": losses.ZeroOne(), "mean": losses.Squared(), "median": losses.Absolute()}
 NAMED = ("bayes", *_BAYESIAN, "mle", "moments")
@@ -35,7 +34,7 @@ def check_rule(rule: Any) -> None:
 
 def is_sampled(spec: Spec, rule: Any) -> bool:
     """Whether each data set takes a run of NUTS."""
-    return isinstance(rule, str) and rule not in ("mle", "moments") and bool(Exact(spec, MANY).unsolved)
+    return isinstance(rule, str) and rule not in ("mle", "moments") and bool(solve(spec, MANY).unsolved)
 
 
 def apply_rule(
@@ -70,19 +69,16 @@ def _built_in(spec: Spec, rule: str, loss: losses.Loss, names: Sequence[str], se
             return np.concatenate([at_point(quantities[name], point, quantities).value for name in names]).reshape(
                 -1, spec.batch
             )
-        exact = Exact(spec, MANY)
+        source = run(spec, MANY, Request(seed=seed, chains=2)).source
+    except OneAtATime:
+        return halves()
     except ModelError as error:
         raise ModelError(f"The rule '{rule}' fails on some data that the model can produce. {error}") from None
-    if exact.unsolved and spec.batch > 1:
-        return halves()
-    source: Source = (
-        solve_by_sampling(exact, Request(seed=seed, chains=2)).source if exact.unsolved else ExactSource(exact)
-    )
     own = _BAYESIAN.get(rule, loss)
     found = [
         source.at_mode(quantity)
         if own == losses.ZeroOne()
-        else source.location(quantity, lambda law: bayes_action(own, law))
+        else source.answer(quantity, lambda law: bayes_action(own, law))
         for quantity in (source.quantities[name] for name in names)
     ]
     return np.concatenate([numbers.value for numbers in found]).reshape(-1, spec.batch)

@@ -16,7 +16,7 @@ from bayespe.laws.law import Known, Law, Stitched
 from bayespe.laws.mapped import Mapped
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.line import ranks
-from bayespe.solvers.solution import Exact
+from bayespe.solvers.solution import Solution
 
 _CONSTANT, _SEVERAL = -1, -2
 _MOST_OUTPUTS_EACH = 32
@@ -25,7 +25,7 @@ _RUNS = 16
 LARGEST_SAMPLE = 2 * 10**8
 
 
-def derived_law(exact: Exact, quantity: Quantity, *, may_sample: bool = True) -> Law | None:
+def derived_law(exact: Solution, quantity: Quantity, *, may_sample: bool = True) -> Law | None:
     """None if some element would need sampling, and that is not allowed."""
     laws = exact.laws
     if quantity.variable in laws:
@@ -90,7 +90,7 @@ class _WithMean(Replicates):
         return self._mean
 
 
-def _sampled(exact: Exact, quantity: Quantity, wanted: Array) -> Law:
+def _sampled(exact: Solution, quantity: Quantity, wanted: Array) -> Law:
     rows = len(wanted) + sum(exact.spec.size(name) * exact.spec.batch for name in quantity.needs)
     if rows * _RUNS * 256 > LARGEST_SAMPLE:
         return Known(Numbers.withheld(int(wanted.sum()), Status.TOO_LARGE))

@@ -13,7 +13,7 @@ from bayespe.laws.density import Density
 from bayespe.laws.joint import Points
 from bayespe.numbers import Array
 from bayespe.numerics.line import from_real, to_real
-from bayespe.solvers.solution import Exact
+from bayespe.solvers.solution import Solution
 
 #: In posterior sds. Beyond 40, a Normal density is zero in floating point.
 _STEPS = np.sinh(np.linspace(-1, 1, 96) * np.arcsinh(40))
@@ -34,7 +34,7 @@ def may_have_poles(quantity: Quantity) -> bool:
 
 
 @np.errstate(all="ignore")
-def pole_orders(quantity: Quantity, exact: Exact, draws: Points) -> Array:
+def pole_orders(quantity: Quantity, exact: Solution, draws: Points) -> Array:
     """For each element, the highest order of a pole toward -inf and toward +inf, along lines through one draw."""
     start, rng = {name: draws[name][:, :1] for name in quantity.needs}, np.random.default_rng(0)
     orders = np.zeros((len(quantity.compute(start)), 2))

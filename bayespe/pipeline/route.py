@@ -1,23 +1,32 @@
-"""The way through ``fit``: solve what can be solved, sample, validate, and decide whom to believe."""
+"""The one way through: solve what can be solved, sample the rest or take the given draws, judge them, and estimate."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bayespe.estimates.source import ExactSource, SampledSource, Source
-from bayespe.laws.joint import Points
+from bayespe.errors import NoExactPosterior
+from bayespe.estimates.sampled import SampledSource
+from bayespe.estimates.source import ExactSource, Source
 from bayespe.model.spec import Spec
-from bayespe.numbers import Array
 from bayespe.numerics import chains
-from bayespe.sampling.diagnostics import Diagnostics
-from bayespe.sampling.run import Request, Run, sample
-from bayespe.solvers.quadrature import FULL, MOST_DIMENSIONS, QUICK, SECOND_OPINION
-from bayespe.solvers.solution import Exact
+from bayespe.sampling.diagnostics import WORST_R_HAT, Diagnostics
+from bayespe.sampling.draws import Draws
+from bayespe.sampling.request import Request
+from bayespe.sampling.run import APART, sample
+from bayespe.solvers.quadrature import FULL, MOST_DIMENSIONS, SECOND_OPINION, Effort
+from bayespe.solvers.solution import Solution, solve, solve_harder
 from bayespe.validation.verdict import Validation, judge
 
 ALPHA = 0.001
 #: ``precision=`` goes up to this many draws in each chain, and this many numbers in all.
 MOST_DRAWS, MOST_NUMBERS = 250_000, 5 * 10**7
+#: Draws whose tails have a larger Pareto shape may lack a variance, which quadrature can tell.
+_SUSPECT_TAIL = 0.4
+
+
+class OneAtATime(NoExactPosterior):
+    """A batch of data sets has no exact posterior, and a sampler takes one data set."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,109 +35,104 @@ class Fit:
 
     source: Source
     request: Request | None = None
-    #: The chains' draws and statistics, whether or not the estimates come from them.
-    points: Points | None = None
+    #: The draws, whether or not the estimates come from them. A loaded posterior has only their shape.
+    draws: Draws | None = None
     shape: tuple[int, int] = (4, 1000)
-    stats: dict[str, Array] = field(default_factory=dict)
     diagnostics: Diagnostics | None = None
     validation: Validation | None = None
     notes: tuple[str, ...] = ()
 
 
-def solve(spec: Spec, request: Request | None) -> Fit:
-    """Exactly if there is no request for sampling."""
+def run(
+    spec: Spec,
+    effort: Effort = FULL,
+    request: Request | None = None,
+    *,
+    given: Callable[[Solution], Draws | None] = lambda exact: None,
+    always_draw: bool = False,
+) -> Fit:
+    """The posterior of one data set or a batch.
+
+    What is not solved takes the ``given`` draws, or else is sampled as requested, or else raises NoExactPosterior.
+    With ``always_draw`` there are draws even of what is solved, to be judged against it.
+    """
+    exact = solve(spec, effort)
+    if not exact.unsolved and not always_draw:
+        return Fit(source=ExactSource(exact))
+    if spec.batch > 1:
+        raise OneAtATime("Sampling takes a data set at a time.")
+    if (draws := given(exact)) is not None:
+        return judged(exact, draws)
     if request is None:
-        return Fit(source=ExactSource(Exact(spec).require_complete()))
-    return solve_by_sampling(Exact(spec, QUICK), request)
+        return Fit(source=ExactSource((exact if effort == FULL else solve_harder(exact, FULL)).require_complete()))
+    return replace(_to_precision(judged(exact, sample(exact, request)), request), request=request)
 
 
-def solve_by_sampling(exact: Exact, request: Request) -> Fit:
-    fit = _once(exact, request)
-    size = sum(map(exact.spec.size, exact.spec.parameters))
-    most = max(min(MOST_DRAWS, MOST_NUMBERS // (size * request.chains)), request.draws)
-    draws = request.draws
-    while request.precision is not None and (excess := _worst_error(fit.source) / request.precision) > 1:
-        assert fit.source.exact is not None
-        if draws >= most or not isinstance(fit.source, SampledSource):
-            if not (full := Exact(exact.spec, FULL, exact.support)).unsolved:
-                return replace(
-                    fit,
-                    source=ExactSource(full),
-                    notes=(*fit.notes, "The estimates are exact: the draws were too coarse for the precision."),
-                )
-            worst = excess * request.precision
-            note = f"The precision was not reached within {draws} draws a chain: errors go up to {worst:.2g} sd."
+def judged(exact: Solution | None, draws: Draws) -> Fit:
+    """Test the draws, and decide what may rest on them."""
+    found, validation = draws.diagnostics, None
+    if exact is not None and draws.weights is None:
+        if exact.unsolved and exact.effort.dimensions < MOST_DIMENSIONS and _in_doubt(exact, draws):
+            exact = solve_harder(exact, SECOND_OPINION)
+        if exact.solved:
+            validation = judge({name: draws.by_chain(x) for name, x in draws.points.items()}, exact, ALPHA)
+    verdict = validation and validation.verdict
+    solved = [name for block, _ in exact.solved for name in block.names] if exact else []
+    rest = [name for block, _ in exact.unsolved for name in block.names] if exact else list(draws.points)
+    validated = validation is None or (verdict == "passed" and found.trusted(solved))
+    trusted = not rest or (found.trusted(rest) and verdict != "failed")
+    source: Source = SampledSource(draws, exact, validated=validated, trusted=trusted)
+    notes = [f"The chains cannot be trusted, so estimates that rest on them are withheld: {', '.join(rest)}."] * (
+        not trusted
+    )
+    if draws.method == "given" and solved and (verdict == "failed" or found.worst()[0] >= WORST_R_HAT):
+        # They may be draws of another model or other data, of which the exact posterior says nothing.
+        source = SampledSource(draws, exact, validated=False, trusted=False, disowned=True)
+        notes = ["The draws disagree with the model or each other, so the estimates are withheld. Try bayespe.fit."]
+    elif exact and not validated and not rest:
+        source = ExactSource(exact)
+        notes = ["The draws were not good enough, so the estimates come from the exact posterior."]
+    return Fit(
+        source=source, draws=draws, shape=draws.shape, diagnostics=found, validation=validation, notes=tuple(notes)
+    )
+
+
+def _in_doubt(exact: Solution, draws: Draws) -> bool:
+    """Whether a third dimension of quadrature is worth its time."""
+    names, found = [name for block, _ in exact.unsolved for name in block.names], draws.diagnostics
+    if sum(len(draws.points[name]) for name in names) > 12:
+        return not found.trusted(names)
+    heavy = max(chains.tail_shape(draws.points[name] * 1.0).max() for name in names) > _SUSPECT_TAIL
+    return heavy or draws.multimodal or draws.gradients is None or not found.good or found.at_walls > 0
+
+
+def _to_precision(fit: Fit, request: Request) -> Fit:
+    length = request.draws
+    while request.precision is not None and (worst := _worst_error(fit)) > request.precision:
+        exact = fit.source.exact
+        assert exact is not None
+        size = sum(map(exact.spec.size, exact.spec.parameters))
+        most = max(min(MOST_DRAWS, MOST_NUMBERS // (size * request.chains)), request.draws)
+        if length >= most or not isinstance(fit.source, SampledSource):
+            if not (full := solve(exact.spec)).unsolved:
+                note = "The estimates are exact: the draws were too coarse for the precision."
+                return replace(fit, source=ExactSource(full), notes=(*fit.notes, note))
+            note = f"The precision was not reached within {length} draws a chain: errors go up to {worst:.2g} sd."
             return replace(fit, notes=(*fit.notes, note))
-        draws = int(min(most, draws * min(max(1.3 * excess**2, 2), 1000)))
-        fit = replace(_once(fit.source.exact, replace(request, draws=draws)), request=request)
+        length = int(min(most, length * min(max(1.3 * (worst / request.precision) ** 2, 2), 1000)))
+        fit = judged(exact, sample(exact, replace(request, draws=length)))
     return fit
 
 
-@np.errstate(all="ignore")
-def _worst_error(source: Source) -> float:
-    """The largest error of a mean or a median, in posterior sds."""
+def _worst_error(fit: Fit) -> float:
+    """The largest error of a mean or a median, in posterior sds. Chains that are only too short count as 1."""
+    source, found = fit.source, fit.diagnostics
+    if isinstance(source, SampledSource) and not source.trusted and found:
+        return float(found.worst()[0] < APART and not found.divergences)
     ratios = [0.0]
     for quantity in source.quantities.values():
-        sd = source.answer(quantity, lambda law: law.sd()).value
-        sd = np.where(np.isfinite(sd), sd, source.law(quantity).scale())
-        for ask in (lambda law: law.mean(), lambda law: law.quantile(0.5))[: 1 if quantity.discrete else 2]:
-            found = source.location(quantity, ask)
-            ratios.append(np.fmax.reduce(np.where(sd > 0, found.error / sd, 0), initial=0))
-    unreliable = (
-        isinstance(source, SampledSource)
-        and not source.trusted
-        and source.run.diagnostics.worst()[0] < 1.2
-        and not source.run.diagnostics.divergences
-    )
-    return 1.0 if unreliable else float(max(ratios))
-
-
-def _once(exact: Exact, request: Request) -> Fit:
-    run = sample(exact, request)
-    if exact.unsolved and exact.effort.dimensions < MOST_DIMENSIONS and _in_doubt(exact, run):
-        exact = exact.harder(SECOND_OPINION)
-    points = exact.with_leaves(run.points, np.random.default_rng([request.seed, 1]))
-    validation = (
-        judge({name: x.reshape(len(x), *run.shape) for name, x in run.points.items()}, exact, ALPHA)
-        if exact.solved
-        else None
-    )
-    solved = [name for block, _ in exact.solved for name in block.names]
-    unsolved = [name for block, _ in exact.unsolved for name in block.names]
-    validated = validation is None or (validation.verdict == "passed" and run.diagnostics.trusted(solved))
-    notes: tuple[str, ...] = ()
-    if validated or unsolved:
-        trusted = not unsolved or (
-            run.diagnostics.trusted(unsolved) and (validation is None or validation.verdict != "failed")
-        )
-        source: Source = SampledSource(exact, run, points, validated=validated, trusted=trusted)
-        if not trusted:
-            notes += (
-                f"The chains cannot be trusted, so estimates that rest on them are withheld: {', '.join(unsolved)}.",
-            )
-        if not validated:
-            notes += (f"The estimates of {', '.join(solved)} are exact, not from the draws.",)
-    else:
-        source, notes = (
-            ExactSource(exact),
-            ("The draws were not good enough, so the estimates come from the exact posterior.",),
-        )
-    return Fit(
-        source=source,
-        request=request,
-        points=points,
-        shape=run.shape,
-        stats=run.trace.stats,
-        diagnostics=run.diagnostics,
-        validation=validation,
-        notes=notes,
-    )
-
-
-def _in_doubt(exact: Exact, run: Run) -> bool:
-    """Whether a third dimension of quadrature is worth its time."""
-    names = [name for block, _ in exact.unsolved for name in block.names]
-    if sum(len(run.points[name]) for name in names) > 12:
-        return not run.diagnostics.trusted(names)
-    heavy = max(chains.tail_shape(run.points[name] * 1.0).max() for name in names) > 0.4
-    return heavy or run.multimodal or run.compiled is None or not run.diagnostics.good or run.diagnostics.at_walls > 0
+        sd = source.estimate("sd", quantity).value
+        sd = np.where(np.isfinite(sd) & (sd > 0), sd, source.law(quantity).scale())
+        for title in ("mean", "median")[: 1 if quantity.discrete else 2]:
+            ratios.append(np.fmax.reduce(source.estimate(title, quantity).error / sd, initial=0))
+    return float(max(ratios))

@@ -19,7 +19,7 @@ from bayespe.plots.canvas import COLOURS, literal, panels, shared_legend
 from bayespe.posterior.summary import Columns
 from bayespe.solvers.prior import draw_prior, prior_of
 from bayespe.solvers.quadrature import QUICK
-from bayespe.solvers.solution import Exact
+from bayespe.solvers.solution import solve
 
 _MARKS = {
     "map": ("MAP", COLOURS[1], "--", "^"),
@@ -37,7 +37,7 @@ def plot_posterior(fit: Fit, quantities: Mapping[str, Quantity], columns: Column
     figure, axes = panels(len(names), max(3.2, 0.17 * rows))
     for name, panel in zip(names, axes, strict=True):
         quantity, marks = quantities[name], {title: columns[title][name].value for title in _MARKS}
-        law = fit.source.best_law(quantity)
+        law = fit.source.law(quantity)
         if np.isnan(marks["median"]).all():
             panel.text(0.5, 0.5, "withheld", ha="center", transform=panel.transAxes)
         elif quantity.layout.size == 1:
@@ -80,8 +80,8 @@ def _curves(panel: Any, fit: Fit, quantity: Quantity, law: Law, marks: Mapping[s
     style = {"drawstyle": "steps-mid"} if quantity.discrete else {}
     heights = _heights(law, x)
     top = np.nanquantile(heights, 0.99)
-    if fit.points is not None:
-        draws = quantity.compute(fit.points)[0]
+    if fit.draws is not None:
+        draws = quantity.compute(fit.draws.points)[0]
         edges = (
             np.arange(x[0] - 0.5, x[-1] + 1, max(1, np.ptp(x) // 100))
             if quantity.discrete
@@ -116,7 +116,7 @@ def _prior(fit: Fit, quantity: Quantity, x: Array) -> tuple[Array, bool] | None:
         return None
     spec = fit.source.exact.spec
     with suppress(BayespeError):
-        if quantity.variable and isinstance(law := Exact(prior_of(spec), QUICK).laws.get(quantity.variable), Density):
+        if quantity.variable and isinstance(law := solve(prior_of(spec), QUICK).laws.get(quantity.variable), Density):
             return _heights(law, x), True
     with suppress(BayespeError):
         if sum(map(spec.size, spec.parameters)) <= 500:

@@ -31,9 +31,9 @@ def to_tree(
                 "That group needs the model, which a loaded posterior does not have. Fit the model again."
             )
         return stored.copy()
-    shape = fit.shape if fit.points is not None else (4, draws)
+    shape = fit.shape if fit.draws else (4, draws)
     count = shape[0] * shape[1]
-    points = fit.points or source.draws(count, rng)
+    points = fit.draws.points if fit.draws else source.draws(count, rng)
 
     def everything(points: Points, shape: tuple[int, int]) -> xr.Dataset:
         fitting = {
@@ -46,8 +46,8 @@ def to_tree(
         )
 
     groups = {"posterior": everything(points, shape)}
-    if fit.stats:
-        groups["sample_stats"] = _sampled(fit.stats, dict.fromkeys(fit.stats, Layout((), ())), shape)
+    if fit.draws and (stats := fit.draws.stats):
+        groups["sample_stats"] = _sampled(stats, dict.fromkeys(stats, Layout((), ())), shape)
     if source.exact is not None:
         spec = source.exact.spec
         groups |= _data_groups(spec)

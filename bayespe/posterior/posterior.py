@@ -35,7 +35,7 @@ from bayespe.laws.interval import interval_ends
 from bayespe.laws.law import Law
 from bayespe.model.data import extended
 from bayespe.numbers import Numbers, Status
-from bayespe.pipeline.route import Fit, solve
+from bayespe.pipeline.route import Fit, run
 from bayespe.posterior import summary
 from bayespe.posterior.arviz import to_tree
 from bayespe.posterior.choice import Decision, decide
@@ -45,8 +45,10 @@ from bayespe.posterior.sensitivity import Sensitivity, sensitivity
 from bayespe.posterior.storage import from_tree, stored_tree, write
 from bayespe.sampling.bridge import Evidence
 from bayespe.sampling.diagnostics import Diagnostics
-from bayespe.sampling.run import LARGEST_TRACE, whole_seed
-from bayespe.solvers.solution import Exact
+from bayespe.sampling.request import Request, whole_seed
+from bayespe.sampling.run import LARGEST_TRACE
+from bayespe.solvers.quadrature import FULL, QUICK
+from bayespe.solvers.solution import Solution
 from bayespe.validation.verdict import Validation
 
 if TYPE_CHECKING:
@@ -74,7 +76,10 @@ class Posterior:
 
     @property
     def method(self) -> str:
-        """The source of the estimates: "nuts", "mcmc", "closed_form", "quadrature" or, if predictive, "simulation"."""
+        """How the draws were made: "nuts", "mcmc", "given", "closed_form", "quadrature" or "simulation".
+
+        Each Estimate's ``route`` says where its own numbers come from.
+        """
         return self._source.method
 
     @property
@@ -210,20 +215,20 @@ class Posterior:
         return self.estimate(losses.Absolute(), of).value
 
     @overload
-    def map(self, of: Of = None, *, marginal: bool = False, error: Literal[False] = False) -> xr.Dataset: ...
+    def map(self, of: Of = None, *, marginal: bool | None = None, error: Literal[False] = False) -> xr.Dataset: ...
     @overload
-    def map(self, of: Of = None, *, marginal: bool = False, error: Literal[True]) -> Estimate: ...
+    def map(self, of: Of = None, *, marginal: bool | None = None, error: Literal[True]) -> Estimate: ...
     @overload
-    def map(self, of: Of = None, *, marginal: bool = False, error: bool) -> xr.Dataset | Estimate: ...
-    def map(self, of: Of = None, *, marginal: bool = False, error: bool = False) -> xr.Dataset | Estimate:
-        """The joint, global mode in the parameters as declared.
+    def map(self, of: Of = None, *, marginal: bool | None = None, error: bool) -> xr.Dataset | Estimate: ...
+    def map(self, of: Of = None, *, marginal: bool | None = None, error: bool = False) -> xr.Dataset | Estimate:
+        """The mode: joint and global in the parameters as declared, or each element's own.
 
         Parameters
         ----------
         of : str, list, dict or function, optional
             What to estimate, as described under ``Posterior``.
-        marginal : bool
-            Give each element's own mode instead.
+        marginal : bool, optional
+            By default, each element's own mode if the model has a layer or is not known, else the joint one.
         error : bool
             Return an Estimate, which has errors and statuses, in place of the values.
 
@@ -233,11 +238,8 @@ class Posterior:
             The values, with the model's dims and coords; with ``error``, an Estimate.
         """
         quantities = self._select(of)
-        found = (
-            self._ask("mode", quantities, lambda law: law.mode())
-            if flag("marginal", marginal)
-            else self._act(losses.ZeroOne(), quantities, Allowed())
-        )
+        chosen = None if marginal is None else flag("marginal", marginal)
+        found = {name: self._source.at_mode(quantity, chosen) for name, quantity in quantities.items()}
         return _result(found, quantities, error)
 
     @overload
@@ -402,7 +404,7 @@ class Posterior:
         """
         draws = whole_number("draws", draws, 1)
         size = sum(quantity.layout.size for quantity in self._source.quantities.values() if quantity.variable)
-        if self._fit.points is None and 4 * draws * size > LARGEST_TRACE:
+        if self._fit.draws is None and 4 * draws * size > LARGEST_TRACE:
             raise refusal("draws", f"at most {LARGEST_TRACE // (4 * size)} for a posterior of this size", draws)
         return to_tree(
             self._fit,
@@ -467,7 +469,7 @@ class Posterior:
         actions = labelled("actions", actions, "a dict of at least two names, each mapped to its loss", least=2)
         return decide(self._source, self._each(actions))
 
-    def _model(self, purpose: str) -> Exact:
+    def _model(self, purpose: str) -> Solution:
         if self._source.exact is None:
             raise Unavailable(
                 f"{purpose} needs the model, which a loaded or predictive posterior does not have. Fit the model again."
@@ -503,7 +505,9 @@ class Posterior:
         Posterior
             Given the old data and the new.
         """
-        return Posterior(solve(extended(self._model("update()").spec, data), self._fit.request))
+        spec, drawn = extended(self._model("update()").spec, data), self._fit.draws is not None
+        request = self._fit.request or (Request(seed=0) if drawn else None)
+        return Posterior(run(spec, QUICK if drawn else FULL, request, always_draw=drawn))
 
     def conflict(self, *, seed: Seed = 0) -> Conflict:
         """Whether the data are surprising under the prior.

@@ -11,7 +11,8 @@ from bayespe.conjugate.predictive import closed_predictive
 from bayespe.errors import InputError, Unavailable
 from bayespe.estimates.derived import LARGEST_SAMPLE
 from bayespe.estimates.quantity import Quantity, of_variable
-from bayespe.estimates.source import SampledSource, Source
+from bayespe.estimates.sampled import SampledSource
+from bayespe.estimates.source import Ask, Source
 from bayespe.graph.evaluate import Misfit
 from bayespe.graph.links import Linker
 from bayespe.graph.nodes import reads
@@ -114,10 +115,16 @@ class PredictiveSource(Source):
             self.quantities[factor.name] = of_variable(factor.name, layout, factor.value.dtype != "float64")
             follows = factor.forward and any(other.name in factor.forward.follows for other in spec.observed)
             direct = not (follows or factor.logp.free.intersection(latent)) and unpredictable(spec, factor) is None
-            if direct and (law := closed_predictive(spec, linker, parent.exact.joints, factor)) is not None:
+            sound = not (isinstance(parent, SampledSource) and parent.disowned)
+            if direct and sound and (law := closed_predictive(spec, linker, parent.exact.joints, factor)) is not None:
                 self.closed[factor.name] = law
         self.method = "closed_form" if len(self.closed) == len(self.quantities) else "simulation"
         self._size = sum(quantity.layout.size for quantity in self.quantities.values())
+
+    def answer(self, quantity: Quantity, ask: Ask) -> Numbers:
+        law = self.law(quantity)
+        route = "draws" if isinstance(law, Chains) else "simulation" if isinstance(law, Replicates) else "closed_form"
+        return super().answer(quantity, ask).by(route)
 
     def _observations(self, points: Points, rng: np.random.Generator) -> Points:
         count = next(iter(points.values())).shape[1]
@@ -136,9 +143,9 @@ class PredictiveSource(Source):
         most = 2**17 if all(map(draws_at_once, self.spec.observed)) else 2**14
         wanted = int(np.clip(2**22 // self._size, 2**12, most))
         if isinstance(parent, SampledSource) and parent.exact.unsolved:
-            repeats = max(1, wanted // int(np.prod(parent.run.shape)) // 4)
-            points = {name: np.repeat(x, repeats, axis=1) for name, x in parent.points.items()}
-            return self._observations(points, rng), (parent.run.shape[0], parent.run.shape[1] * repeats), "chains"
+            repeats = max(1, wanted // parent.sample.count // 4)
+            points = {name: np.repeat(x, repeats, axis=1) for name, x in parent.sample.points.items()}
+            return self._observations(points, rng), (parent.sample.shape[0], parent.sample.shape[1] * repeats), "chains"
         count = 2 ** int(np.log2(wanted // 16))
         points, weights = parent.exact.even_sample(16, count)
         return self._observations(points, rng), (16, count), weights

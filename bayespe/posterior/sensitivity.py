@@ -1,7 +1,7 @@
 """How the estimates depend on the prior."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,21 +9,20 @@ from scipy import special
 
 from bayespe.arguments import labelled, number_list, one_of, refusal
 from bayespe.errors import InputError, ModelError
-from bayespe.estimates.quantity import Quantity
-from bayespe.estimates.source import ExactSource, SampledSource, Source
+from bayespe.estimates.sampled import SampledSource
+from bayespe.estimates.source import Source
 from bayespe.functions import check_function
-from bayespe.laws.draws import Reweighted
 from bayespe.laws.joint import Points
-from bayespe.laws.law import Law
 from bayespe.model.edit import powered, with_prior
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics import chains
-from bayespe.pipeline.route import Fit, solve_by_sampling
+from bayespe.pipeline.route import Fit, run
 from bayespe.posterior.summary import frame
-from bayespe.sampling.run import Request
+from bayespe.sampling.draws import Draws
+from bayespe.sampling.request import Request
 from bayespe.solvers.quadrature import FULL, QUICK
-from bayespe.solvers.solution import Exact
+from bayespe.solvers.solution import Solution
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,21 +65,6 @@ class Sensitivity:
         from bayespe.plots.checks import plot_sensitivity
 
         return plot_sensitivity(self.table)
-
-
-class _ReweightedSource(SampledSource):
-    def __init__(self, parent: SampledSource, exact: Exact, weights: Array) -> None:
-        super().__init__(exact, parent.run, parent.points, validated=True, trusted=True)
-        self.method, self.weights = "reweighted", weights
-
-    def _law(self, quantity: Quantity) -> Law:
-        return Reweighted(
-            quantity.compute(self.points).reshape(-1, *self.run.shape), self.weights, discrete=quantity.discrete
-        )
-
-    @property
-    def compiled(self) -> None:
-        return None
 
 
 @np.errstate(all="ignore")
@@ -157,17 +141,20 @@ def _check_prior(name: str, prior: Any, spec: Spec) -> None:
 
 def _solved(fit: Fit, spec: Spec) -> Source:
     source = fit.source
-    exact = Exact(spec, QUICK if isinstance(source, SampledSource) else FULL)
-    if not exact.unsolved:
-        return ExactSource(exact)
-    if isinstance(source, SampledSource) and source.trusted and (weights := _weights(source, exact)) is not None:
-        return _ReweightedSource(source, exact, weights)
-    return solve_by_sampling(exact, fit.request or Request(seed=0)).source
+    if not isinstance(source, SampledSource):
+        return run(spec, FULL, Request(seed=0)).source
+
+    def reweighted(exact: Solution) -> Draws | None:
+        weights = _weights(source, exact) if source.trusted else None
+        return None if weights is None else replace(source.sample, method="reweighted", weights=weights, gradients=None)
+
+    return run(spec, QUICK, fit.request or Request(seed=0), given=reweighted).source
 
 
-def _weights(source: SampledSource, exact: Exact) -> Array | None:
+def _weights(source: SampledSource, exact: Solution) -> Array | None:
     """Importance weights for the new prior, if the draws cover it well."""
-    old, new = source.exact, exact
+    old, new, draws = source.exact, exact, source.sample
+    assert old is not None
     for name in old.spec.parameters:
         if (new.support.lower[name] < old.support.lower[name]).any() or (
             new.support.upper[name] > old.support.upper[name]
@@ -177,8 +164,8 @@ def _weights(source: SampledSource, exact: Exact) -> Array | None:
     def log_prior(spec: Spec, points: Points) -> Array:
         return spec.logp(points, [factor for factor in spec.factors if factor.role != "data"])
 
-    weights = special.softmax(log_prior(new.spec, source.points) - log_prior(old.spec, source.points)).reshape(
-        source.run.shape
+    weights = special.softmax(log_prior(new.spec, draws.points) - log_prior(old.spec, draws.points)).reshape(
+        draws.shape
     )
     even = 1 / (weights**2).sum() > 0.5 * weights.size
     return weights if even and chains.tail_shape(weights[None])[0] < 0.4 else None

@@ -13,7 +13,8 @@ from scipy import special
 
 from bayespe.errors import InputError, Unavailable
 from bayespe.estimates.quantity import Quantity, of_variable
-from bayespe.estimates.source import SampledSource, Source
+from bayespe.estimates.sampled import SampledSource
+from bayespe.estimates.source import Ask, Source
 from bayespe.files import replacing
 from bayespe.labels import Layout, name_in_draws
 from bayespe.laws.controls import Controls
@@ -26,7 +27,7 @@ from bayespe.pipeline.route import Fit
 from bayespe.posterior.stored_labels import decoded, encoded, for_netcdf, from_netcdf
 from bayespe.sampling.bridge import Evidence
 from bayespe.sampling.diagnostics import Diagnostics
-from bayespe.sampling.run import Request
+from bayespe.sampling.request import Request
 from bayespe.validation.verdict import Validation
 
 FORMAT_VERSION = 1
@@ -42,9 +43,7 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
     arrays: dict[str, Array] = {}
     variables, layouts = [], {name: quantity.layout for name, quantity in source.quantities.items()}
     exact_draws = (
-        source.draws(4000, np.random.default_rng(0))
-        if fit.points is not None and not isinstance(source, SampledSource)
-        else None
+        source.draws(4000, np.random.default_rng(0)) if fit.draws and not isinstance(source, SampledSource) else None
     )
     for number, (name, quantity) in enumerate(source.quantities.items()):
         layout = quantity.layout
@@ -56,11 +55,12 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
                 "free": bool(quantity.variable),
                 "discrete": bool(quantity.discrete),
                 "draws_hold": source.draws_hold(quantity),
+                "routes": [found[name].route for found in answers.values()],
             }
         )
-        for field in Numbers.__slots__:
+        for field in Numbers.ARRAYS:
             arrays[f"{field}_{number}"] = np.stack([getattr(found[name], field) for found in answers.values()])
-        if not isinstance(law := source.best_law(quantity), Chains):
+        if not isinstance(law := source.law(quantity), Chains):
             arrays[f"quantiles_{number}"] = law.spread(special.ndtr(SCORES))
         if exact_draws is not None and name_in_draws(name, layouts) in tree["posterior"]:
             arrays[f"draws_{number}"] = quantity.compute(exact_draws).reshape(layout.size, 4, -1)
@@ -70,6 +70,7 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
         "method": source.method,
         "description": source.description,
         "notes": fit.notes,
+        "marginal_map": source.marginal_map,
         "variables": variables,
         "labels": {dim: encoded(labels) for layout in layouts.values() for dim, labels in layout.coords.items()},
         "answers": list(answers),
@@ -83,7 +84,7 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
         record["evidence"] = asdict(source.evidence())
     except Unavailable as error:
         record["evidence"] = str(error)
-    if isinstance(source, SampledSource) and (controls := source.run.controls) is not None:
+    if isinstance(source, SampledSource) and (controls := source.sample.controls) is not None:
         arrays["controls"], record["lost"] = np.stack([controls.draws, controls.gradients]), controls.lost
     if (validation := fit.validation) is not None:
         table = validation.table
@@ -187,9 +188,10 @@ class StoredSource(Source):
             zip(self.record["variables"], layouts.items(), strict=True)
         ):
             self.quantities[name] = of_variable(name, layout, variable["discrete"])
-            value, error, code = (own[f"{field}_{number}"].values for field in Numbers.__slots__)
+            value, error, code = (own[f"{field}_{number}"].values for field in Numbers.ARRAYS)
+            keys, routes = self.record["answers"], variable.get("routes") or [""] * len(value)
             self._answers |= {
-                (key, name): Numbers(value[i], error[i], codes[code[i]]) for i, key in enumerate(self.record["answers"])
+                (key, name): Numbers(value[i], error[i], codes[code[i]], routes[i]) for i, key in enumerate(keys)
             }
             if f"quantiles_{number}" in own:
                 self._tables[name] = own[f"quantiles_{number}"].values
@@ -210,6 +212,14 @@ class StoredSource(Source):
     def description(self) -> list[str]:
         return list(self.record["description"])
 
+    @property
+    def has_joint_mode(self) -> bool:
+        return not self.record.get("marginal_map")
+
+    def answer(self, quantity: Quantity, ask: Ask) -> Numbers:
+        saved = self._answers.get(("median", quantity.variable))
+        return super().answer(quantity, ask).by(saved.route if saved else "draws")
+
     def recalled(self, key: Any, quantity: Quantity) -> Numbers | None:
         return self._answers.get((key, quantity.variable))
 
@@ -218,7 +228,8 @@ class StoredSource(Source):
             median = self._answers["median", quantity.variable]
             if np.isnan(median.value).any():
                 return Known(median)
-            floor = 0 * median.error if self._controls or self.method in ("nuts", "mcmc") else median.error
+            # Older files give the error of the draws' median beside an exact table.
+            floor = 0 * median.error if not median.route and self.method in ("nuts", "mcmc") else median.error
             return Tabulated(self._tables[quantity.variable], floor, quantity.discrete)
         if not quantity.needs:
             return Known(Numbers.of(quantity.compute({})[:, 0]))

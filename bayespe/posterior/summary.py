@@ -57,6 +57,8 @@ def frame(columns: Columns, labels: "list[str] | pd.Index") -> "pd.DataFrame":
 
 
 def heading(fit: Fit) -> str:
+    if fit.source.method == "given":
+        return f"Posterior from {fit.shape[0]} chains of {fit.shape[1]} given draws"
     title = f"Posterior by {_TITLES[fit.source.method]}"
     if fit.request is None or fit.source.method not in ("nuts", "mcmc"):
         return title
@@ -82,9 +84,11 @@ def cells(columns: Columns, layouts: Mapping[str, Layout]) -> list[list[str]]:
 
 def remarks(fit: Fit, columns: Columns) -> list[str]:
     lines = [
-        ("Exact: " if fit.request and index == 0 else "       " if fit.request else "") + line
+        ("" if fit.diagnostics is None else "       " if index else "Exact: ") + line
         for index, line in enumerate(fit.source.description[:8])
     ]
+    if fit.source.marginal_map:
+        lines.append("map is each element's own mode, not the joint one.")
     for title, found in columns.items():
         for status in dict.fromkeys(
             numbers.status for numbers in found.values() if numbers.status.code > Status.INTERIOR.code

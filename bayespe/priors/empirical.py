@@ -17,10 +17,10 @@ from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.line import from_real, to_real
 from bayespe.numerics.optimise.global_maximum import global_maximum
 from bayespe.numerics.optimise.multistart import Surface
-from bayespe.pipeline.route import solve
+from bayespe.pipeline.route import run
 from bayespe.posterior.posterior import Posterior
 from bayespe.solvers.coordinates import trusted_range
-from bayespe.solvers.solution import Exact
+from bayespe.solvers.solution import solve
 
 _MOST_HYPERPARAMETERS = 10
 
@@ -101,13 +101,13 @@ def empirical_bayes(
 
     def log_evidence(u: Array) -> float:
         try:
-            exact = Exact(given(from_real(u, lower, upper)))
+            exact = solve(given(from_real(u, lower, upper)))
         except ModelError:
             return -np.inf
         return -np.inf if exact.unsolved else float(np.nan_to_num(exact.log_evidence()[0], nan=-np.inf, neginf=-np.inf))
 
     start = to_real(np.concatenate([spec.evaluate.point[name].ravel() for name in names]), lower, upper)
-    Exact(given(from_real(start, lower, upper))).require_complete()
+    solve(given(from_real(start, lower, upper))).require_complete()
     trusted = np.concatenate(
         [trusted_range(spec, support, Block((name,), spec.factors), name) for name in names], axis=1
     )
@@ -144,11 +144,11 @@ def empirical_bayes(
     )
     u = np.where((found.value > lower) & (found.value < upper), to_real(found.value, lower, upper), u)
     parts = {
-        name: Numbers(*(np.split(getattr(found, field), ends)[i] for field in Numbers.__slots__))
+        name: Numbers(*(np.split(getattr(found, field), ends)[i] for field in Numbers.ARRAYS))
         for i, name in enumerate(names)
     }
     return EmpiricalBayes(
         estimate=Estimate(parts, {name: layout_of(spec, name) for name in names}),
         log_evidence=log_evidence(u),
-        posterior=Posterior(solve(given(from_real(u, lower, upper)), None)),
+        posterior=Posterior(run(given(from_real(u, lower, upper)))),
     )

@@ -7,10 +7,9 @@ import scipy
 from scipy import special
 
 from bayespe.errors import Unavailable
-from bayespe.model.spec import Spec
 from bayespe.numbers import Array
 from bayespe.numerics import chains
-from bayespe.sampling.run import Run
+from bayespe.sampling.draws import Draws
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,17 +25,17 @@ class Evidence:
 
 
 @np.errstate(all="ignore")
-def bridge(spec: Spec, run: Run) -> Evidence:
+def bridge(draws: Draws) -> Evidence:
     """Bridge sampling (Meng and Wong 1996) from a Normal, with the density made symmetric (Meng and Schilling 2002).
 
-    Half of the draws fit the Normal and the other half form the bridge. ``spec`` has the density's constants.
+    Half of the draws fit the Normal and the other half form the bridge.
     """
-    space = run.space
-    if run.compiled is None:
+    if draws.gradients is None:
         raise Unavailable(
             "Bridge sampling needs continuous variables. Sum the discrete ones out, for instance with pm.Mixture."
         )
-    compiled, (fitting, u) = run.compiled, np.array_split(run.trace.u, 2, axis=1)
+    compiled, (fitting, u) = draws.gradients.density, np.array_split(draws.gradients.u, 2, axis=1)
+    space = compiled.space
     fitting = fitting.reshape(-1, space.dim)
     if len(fitting) < 10 * space.dim:
         raise Unavailable(f"Bridge sampling in {space.dim} dimensions needs at least {20 * space.dim} draws in all.")
@@ -55,8 +54,7 @@ def bridge(spec: Spec, run: Run) -> Evidence:
     )
     first, second = special.expit(proposed - log), special.expit(log - own).reshape(1, *u.shape[:2])
     error = np.hypot(first.std() / np.sqrt(len(first)) / first.mean(), chains.standard_error(second)[0] / second.mean())
-    point = {name: x[:, :1] for name, x in run.points.items()}
-    dropped = spec.logp(point)[0] - space.spec.logp(point)[0]
+    dropped = draws.gradients.simplified.dropped(draws.evenly(1))
     if not error < 0.5:
         raise Unavailable("The draws and a Normal overlap too little for bridge sampling. Try more draws.")
     return Evidence(float(log + dropped), float(error), "bridge sampling")

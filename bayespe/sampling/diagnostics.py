@@ -7,8 +7,10 @@ import numpy as np
 
 from bayespe.numbers import Array
 from bayespe.numerics import chains
-from bayespe.sampling.nuts import Trace
 
+#: Past any of these, a Monte Carlo error is no longer a guide: the first two after Vehtari and others (2021), at their
+#: laxest, and the last because a funnel that hides 1% of the mass diverges about that often.
+WORST_R_HAT, LEAST_ESS, MOST_DIVERGENT = 1.05, 100, 0.002
 #: The R-hat and effective sizes of a chain that never moved.
 _STUCK = [[np.inf], [1.0], [1.0]]
 
@@ -48,7 +50,8 @@ class Diagnostics:
     def trusted(self, names: Collection[str] | None = None) -> bool:
         """Whether Monte Carlo errors of these variables mean what they say."""
         r_hat, ess = self.worst(names)
-        return r_hat < 1.05 and ess >= 100 and self.divergences <= 0.002 * self.draws and not self.missed_modes
+        diverged = self.divergences > MOST_DIVERGENT * self.draws
+        return r_hat < WORST_R_HAT and ess >= LEAST_ESS and not diverged and not self.missed_modes
 
     @property
     def good(self) -> bool:
@@ -61,6 +64,11 @@ class Diagnostics:
             and self.max_depth_hits <= 0.05 * self.draws
             and not self.bfmi < 0.3
         )
+
+    @property
+    def merit(self) -> tuple[bool, bool, float]:
+        """Higher is better."""
+        return self.good, self.trusted(), self.worst()[1] / (1 + self.divergences)
 
     @property
     def problems(self) -> list[str]:
@@ -126,14 +134,15 @@ def mixing(draws: Array) -> tuple[Array, Array, Array]:
 
 def diagnose(
     points: Mapping[str, Array],
-    trace: Trace,
-    missed_modes: int = 0,
+    shape: tuple[int, int],
+    stats: Mapping[str, Array],
     *,
     constant: Mapping[str, Array],
     trapped: Collection[str] = (),
+    at_walls: int = 0,
+    missed_modes: int = 0,
 ) -> Diagnostics:
     """``constant`` elements have no diagnostics. ``trapped`` variables have values that the steps cannot reach."""
-    shape, stats = trace.u.shape[:2], trace.stats
     found = {name: np.array(mixing(x.reshape(-1, *shape))) for name, x in points.items() if len(x)}
     for name, table in found.items():
         table[:, constant.get(name, [])] = np.nan
@@ -146,8 +155,8 @@ def diagnose(
         ess_tail=tail,
         draws=shape[0] * shape[1],
         missed_modes=missed_modes,
-        divergences=int(np.sum(stats.get("diverging", 0)) - trace.at_wall.sum()),
-        at_walls=int(trace.at_wall.sum()),
+        divergences=int(np.sum(stats.get("diverging", 0)) - at_walls),
+        at_walls=at_walls,
         max_depth_hits=int(np.sum(stats.get("reached_max_treedepth", 0))),
         bfmi=np.nan
         if energy is None

@@ -11,6 +11,8 @@ import numpy as np
 from bayespe.compile.density import Compiled
 from bayespe.numbers import Array
 from bayespe.progress import progress_bar
+from bayespe.sampling.request import Request
+from bayespe.sampling.start import Start
 
 #: nutpie's names, and ArviZ's.
 _STATISTICS = {
@@ -34,7 +36,7 @@ class Trace:
     """Arrays that start with (chain, draw)."""
 
     u: Array
-    gradient: Array | None
+    gradient: Array
     stats: dict[str, Array]
     #: Which divergences ran into zero density, and so say nothing of the step size.
     at_wall: Array
@@ -61,22 +63,12 @@ class _Model:
         return _lib.PySampler.from_pymc(settings, cores, model, *rest)
 
 
-def run_nuts(
-    compiled: Compiled,
-    centre: Array,
-    frame: Array,
-    starts: Array,
-    tuning: Tuning,
-    *,
-    draws: int,
-    chains: int,
-    seed: int,
-    progress: bool,
-) -> Trace:
+def run_nuts(compiled: Compiled, start: Start, tuning: Tuning, request: Request, seed: int) -> Trace:
     """Sample z, where u = centre + frame @ z. Each chain begins at one of ``starts``, which are values of z."""
     import nutpie
 
-    done = [0]
+    centre, frame, starts, done = start.centre, start.frame, start.starts, [0]
+    draws, chains, progress = request.draws, request.chains, request.progress
 
     def note(states: Any) -> None:
         done[0] = sum(state.finished_draws for state in states)

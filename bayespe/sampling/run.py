@@ -1,227 +1,144 @@
-"""Samples a model, and tries harder, up to three times more, where the diagnostics are poor."""
+"""Samples a model, and tries harder, up to twice more, where the diagnostics are poor."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
+import scipy
 
-from bayespe.arguments import Seed, flag, number, whole_number
 from bayespe.compile.density import Compiled, NoGradient
-from bayespe.compile.unconstrained import Unconstrained, hierarchical
+from bayespe.compile.unconstrained import Unconstrained
 from bayespe.errors import InputError, ModelError
-from bayespe.laws.controls import Controls
-from bayespe.laws.joint import Points
-from bayespe.model.blocks import Block
-from bayespe.model.breakpoints import may_hide_a_jump, switches
 from bayespe.numbers import Array
-from bayespe.sampling.diagnostics import Diagnostics, diagnose
-from bayespe.sampling.nuts import Trace, Tuning, run_nuts
+from bayespe.sampling.diagnostics import diagnose
+from bayespe.sampling.draws import Draws, Gradients
+from bayespe.sampling.nuts import Tuning, run_nuts
+from bayespe.sampling.request import Request
 from bayespe.sampling.start import Start, find_start
 from bayespe.sampling.steps import sample_by_steps
+from bayespe.simplify.standardise import Measurements, funnel_prone, standardised
+from bayespe.simplify.step import Simplified
 from bayespe.solvers.mode import start_point
-from bayespe.solvers.quadrature import no_density
-from bayespe.solvers.solution import Exact
+from bayespe.solvers.solution import Solution
 
 #: The most numbers that a trace may hold: draws times chains times parameters.
 LARGEST_TRACE = 5 * 10**8
-FEWEST_DRAWS = 10
-_TRADES = 64
-#: A value whose log density is no farther below that of the draws would have been visited.
-_LIKELY_ENOUGH = 4
+#: Elements this far apart are moved together to measure curvature, which bounds its cost.
+_MOST_PROBES = 256
+#: Above this R-hat, chains are in different places, and tuning from their pooled draws would mislead.
+APART = 1.2
 
 
-def whole_seed(seed: Seed) -> int:
-    """A seed that can be shown and used again."""
-    if seed is None or isinstance(seed, np.random.Generator | np.random.SeedSequence):
-        return int(np.random.default_rng(seed).integers(2**31))
-    return whole_number("seed", seed, 0)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Request:
-    draws: int = 1000
-    chains: int = 4
-    seed: int
-    precision: float | None = None
-    progress: bool = False
-
-    def __post_init__(self) -> None:
-        for name, least in (("draws", FEWEST_DRAWS), ("chains", 1), ("seed", 0)):
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
-        object.__setattr__(self, "progress", flag("progress", self.progress))
-        if self.precision is not None:
-            wanted = "a fraction of the posterior sd, between 0 and 1"
-            object.__setattr__(self, "precision", number("precision", self.precision, wanted, lambda x: 0 < x < 1))
-
-
-@dataclass(frozen=True, eq=False)
-class Run:
-    space: Unconstrained
-    compiled: Compiled | None
-    trace: Trace
-    points: Points
-    diagnostics: Diagnostics
-    #: Whether the search saw more than one mode.
-    multimodal: bool = False
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.trace.u.shape[0], self.trace.u.shape[1]
-
-    @cached_property
-    def controls(self) -> Controls | None:
-        """None where Stein's identity may fail: at a wall, or where the density may jump among the draws."""
-        if self.trace.gradient is None or self.diagnostics.at_walls or not self.diagnostics.trusted():
-            return None
-        spec = self.space.spec
-        if may_hide_a_jump(spec.factors):
-            return None
-        if nodes := switches(spec.factors):
-            count = next(iter(self.points.values())).shape[1]
-            every = max(1, int(count * spec.program(nodes).cost / 2e7))
-            if any(
-                (x != x[:, :1]).any() for x in spec.run(nodes, {name: x[:, ::every] for name, x in self.points.items()})
-            ):
-                return None
-        return Controls.if_valid(
-            self.trace.u, self.trace.gradient, self.diagnostics.divergences / self.diagnostics.draws
-        )
-
-
-def sample(exact: Exact, request: Request, *, persist: bool = True) -> Run:
+def sample(exact: Solution, request: Request, *, persist: bool = True) -> Draws:
     """Without ``persist``, only chains that diverge or disagree plainly are run again, and only once."""
-    core, rng = exact.core, np.random.default_rng(request.seed)
-    if (size := sum(map(core.size, core.parameters)) * request.draws * request.chains) > LARGEST_TRACE:
+    spec, rng = exact.spec, np.random.default_rng(request.seed)
+    if (size := sum(map(spec.size, spec.parameters)) * request.draws * request.chains) > LARGEST_TRACE:
         raise InputError(
             f"The trace would hold {size:.2g} numbers, and the limit is {LARGEST_TRACE:.0e}. Ask for fewer draws."
         )
-    if any(parameter.discrete for parameter in core.parameters.values()):
-        return _by_steps(exact, request, rng)
-    # A funnel can hide from every diagnostic, so hierarchies are first tried without one.
-    forms = dict.fromkeys([tuple(hierarchical(core, exact.support)), ()])
-    runs = []
-    for standardised in forms:
-        try:
-            compiled = Compiled(Unconstrained(core, exact.support, standardised))
-        except NoGradient:
-            return _by_steps(exact, request, rng)
-        start = find_start(compiled, rng, _hints(exact, compiled.space), exact.laws)
-        runs.append((_run(compiled, start, Tuning(tune=150 if start.fitted else 400), request, rng), start))
-        if runs[-1][0].diagnostics.good or runs[-1][0].diagnostics.worst()[1] > 0.1 * request.draws * request.chains:
-            break
-    best, start = max(runs, key=lambda pair: _merit(pair[0]))
+    try:
+        simplified, density = prepared(exact)
+    except NoGradient:
+        return sample_by_steps(exact, request, rng)
+    start = find_start(density, rng, _hints(exact, simplified, density.space), exact.laws)
+    best = _by_nuts(simplified, density, start, Tuning(tune=150 if start.fitted else 400), request, rng)
     adaptation = "diag" if start.frame.ndim == 2 else "low_rank"
     harder = [
         Tuning(tune=500, target_accept=0.95),
         Tuning(tune=1000, target_accept=0.99, thin=4, adaptation=adaptation),
     ]
     for tuning in harder[: 2 if exact.unsolved and persist else 1]:
-        if not persist and best.diagnostics.divergences < 3 and best.diagnostics.worst()[0] < 1.1:
+        found = best.diagnostics
+        if not persist and found.divergences < 3 and found.worst()[0] < 1.1:
             break
-        if best.diagnostics.good or (best.multimodal and best.diagnostics.worst()[0] > 1.2):
+        if found.good or (best.multimodal and found.worst()[0] > APART):
             break
-        assert best.compiled is not None
-        if not best.diagnostics.divergences:
+        assert best.gradients is not None
+        if not found.divergences:
             tuning = replace(tuning, target_accept=0.85, thin=2 * tuning.thin, adaptation=adaptation)
-        refitted = start.refitted(best.trace.u) if best.diagnostics.worst()[0] < 1.2 else start
-        best = max(best, _run(best.compiled, refitted, tuning, request, rng), key=_merit)
+        refitted = start.refitted(best.gradients.u) if found.worst()[0] < APART else start
+        again = _by_nuts(simplified, density, refitted, tuning, request, rng)
+        best = max(best, again, key=lambda draws: draws.diagnostics.merit)
     return best
 
 
-def _merit(run: Run) -> tuple[bool, bool, float]:
-    found = run.diagnostics
-    return found.good, found.trusted(), found.worst()[1] / (1 + found.divergences)
+def prepared(exact: Solution) -> tuple[Simplified, Compiled]:
+    """The problem in the form that suits NUTS, and its compiled density. Raises NoGradient if there is none."""
+    core = exact.core
+    if any(parameter.discrete for parameter in core.problem.spec.parameters.values()):
+        raise NoGradient("The model has discrete variables that cannot be summed out.")
+    if names := funnel_prone(core.problem):
+        measurements = _measured(core, names)
+        core = core.then(lambda problem: standardised(problem, measurements))
+    return core, Compiled(Unconstrained(core.problem))
 
 
-def _hints(exact: Exact, space: Unconstrained) -> Array | None:
-    """Starts at the quantiles of whatever is known exactly."""
-    known = {
-        name: law
-        for name, law in exact.laws.items()
-        if name in space.shapes and not space.spec.parameters[name].constraint
-    }
-    if not known:
-        return None
-    levels = np.array([0.5, 0.02, 0.98])
-    points = {
-        name: known[name].spread(levels) if name in known else np.repeat(x, 3, axis=1)
-        for name, x in start_point(space.spec).items()
-    }
-    return np.nan_to_num(space.unconstrain(points), posinf=0, neginf=0)
+def _measured(core: Simplified, names: list[str]) -> Measurements:
+    """What the data say of each element, from the curvature at the mode of the non-centred form."""
+    spec = core.problem.spec
+    nothing = {name: (np.zeros(spec.size(name)),) * 2 for name in names}
+    plain = standardised(core.problem, nothing)
+    density = Compiled(space := Unconstrained(plain.problem))
 
+    def objective(u: Array) -> tuple[float, Array]:
+        value, slope = density(u[None])
+        return min(-value[0], 1e300), -np.nan_to_num(slope[0])
 
-def _run(compiled: Compiled, start: Start, tuning: Tuning, request: Request, rng: np.random.Generator) -> Run:
-    try:
-        trace = run_nuts(
-            compiled,
-            start.centre,
-            start.frame,
-            start.starts,
-            tuning,
-            draws=request.draws,
-            chains=request.chains,
-            seed=int(rng.integers(2**62)),
-            progress=request.progress,
-        )
-    except RuntimeError as error:
-        raise ModelError(f"The sampler could not run: {error}") from None
-    points = compiled.space.constrain(trace.u.reshape(-1, compiled.dim))
-    diagnostics = diagnose(points, trace, start.missed(trace.u), constant=compiled.space.constant_elements)
-    several = start.modes is not None and len(start.modes.u) > 1
-    return Run(compiled.space, compiled, trace, points, diagnostics, several)
-
-
-def _by_steps(exact: Exact, request: Request, rng: np.random.Generator) -> Run:
-    space = Unconstrained(exact.core, exact.support)
-    starts, runs = _step_starts(exact, space, request.chains, rng), []
-    for thin in (1, 5)[: 2 if exact.unsolved else 1]:
-        u, stats = sample_by_steps(
-            space, starts, draws=request.draws * thin, seed=int(rng.integers(2**31)), progress=request.progress
-        )
-        u = u[:, ::thin]
-        trace = Trace(u, None, {name: x[:, ::thin] for name, x in stats.items()}, np.zeros(u.shape[:2], bool))
-        points = space.constrain(u.reshape(-1, space.dim))
-        diagnostics = diagnose(points, trace, constant=space.constant_elements, trapped=_trapped(space, points, rng))
-        runs.append(Run(space, None, trace, points, diagnostics))
-        if runs[-1].diagnostics.good:
-            break
-    return max(runs, key=_merit)
-
-
-def _trapped(space: Unconstrained, points: Points, rng: np.random.Generator) -> list[str]:
-    """Discrete variables that could trade a unit between two elements that never moved, as under a fixed sum."""
-    spec, support = space.spec, space.support
-    found, tries = [], np.arange(_TRADES)
-    for name, x in points.items():
-        still = np.flatnonzero(np.ptp(x * 1, axis=1) == 0) if spec.parameters[name].discrete else ()
-        if len(still) > 1:
-            moved = {key: np.repeat(value[:, :1], _TRADES, axis=1) for key, value in points.items()}
-            before = spec.logp({key: value[:, :1] for key, value in points.items()})
-            first, second = still[rng.permuted(np.tile(np.arange(len(still)), (_TRADES, 1)), axis=1)[:, :2].T]
-            moved[name][first, tries] += 1
-            moved[name][second, tries] -= 1
-            moved[name] = moved[name].clip(support.lower[name], support.upper[name]).astype(x.dtype)
-            traded = (moved[name] != x[:, :1]).sum(axis=0) == 2
-            found += [name] * bool((traded & (spec.logp(moved) > before - _LIKELY_ENOUGH)).any())
+    u = np.nan_to_num(space.unconstrain(start_point(space.spec))[0], posinf=0, neginf=0)
+    u = scipy.optimize.minimize(objective, u, jac=True, method="L-BFGS-B", options={"maxiter": 300}).x
+    points, found = plain.restore(space.constrain(u[None]), np.random.default_rng(0)), {}
+    for name in names:
+        own, step = np.arange(space.dim)[space.places[name]], 1e-5
+        probe, prior = np.arange(len(own)) % _MOST_PROBES, spec.prior(name).distribution
+        moved = np.tile(u, (int(probe.max()) + 2, 1))
+        moved[probe, own] += step
+        slopes = density(moved)[1]
+        gain = (slopes[-1, own] - slopes[probe, own]) / step - 1  # The data's precision, over the prior's.
+        sigma = spec.program([prior.args["sigma"]])({k: x.reshape(*spec.shape(k), 1) for k, x in points.items()})[0]
+        sigma = np.broadcast_to(sigma, (*spec.shape(name), 1)).ravel()
+        with np.errstate(all="ignore"):
+            x = np.log(points[name][:, 0]) if prior.family == "LogNormal" else points[name][:, 0]
+            precision, value = gain / sigma**2, x + sigma * u[own] / gain
+        usable = (gain > 1e-3) & np.isfinite(precision + value)
+        found[name] = np.where(usable, precision, 0), np.where(usable, value, 0)
     return found
 
 
-@np.errstate(all="ignore")
-def _step_starts(exact: Exact, space: Unconstrained, chains: int, rng: np.random.Generator) -> Array:
-    """Valid points that differ in their discrete coordinates too."""
-    core, count = space.spec, 32 * chains
-    known = [name for name in core.parameters if exact.covers([name])]
-    points = {name: np.repeat(x, count, axis=1) for name, x in start_point(core).items()} | exact.draws(
-        count, rng, known
+def _hints(exact: Solution, simplified: Simplified, space: Unconstrained) -> Array | None:
+    """Starts at the quantiles of whatever is known exactly."""
+    known = {name: law for name, law in exact.laws.items() if not exact.spec.parameters[name].constraint}
+    if not known.keys() & space.shapes.keys():
+        return None
+    levels, wanted = np.array([0.5, 0.02, 0.98]), space.shapes.keys() & known.keys()
+    points = {
+        name: known[name].spread(levels) if name in wanted else np.repeat(x, 3, axis=1)
+        for name, x in start_point(exact.spec).items()
+    }
+    return np.nan_to_num(space.unconstrain(simplified.project(points)), posinf=0, neginf=0)
+
+
+def _by_nuts(
+    simplified: Simplified, density: Compiled, start: Start, tuning: Tuning, request: Request, rng: np.random.Generator
+) -> Draws:
+    try:
+        trace = run_nuts(density, start, tuning, request, int(rng.integers(2**62)))
+    except RuntimeError as error:
+        raise ModelError(f"The sampler could not run: {error}") from None
+    space, shape = density.space, (request.chains, request.draws)
+    points = simplified.restore(space.constrain(trace.u.reshape(-1, space.dim)), rng)
+    diagnostics = diagnose(
+        {name: points[name] for name in space.shapes},
+        shape,
+        trace.stats,
+        constant=space.constant_elements,
+        at_walls=int(trace.at_wall.sum()),
+        missed_modes=start.missed(trace.u),
     )
-    u = np.nan_to_num(space.unconstrain(points) * 1.0, posinf=0, neginf=0)
-    reach = np.concatenate([np.ones(count // 2), np.geomspace(0.01, 30, count // 2)])[:, None]
-    for name, place in space.places.items():
-        if name not in known:
-            u[:, place] += reach * rng.uniform(-1, 1, u[:, place].shape)
-            if core.parameters[name].discrete:
-                u[:, place] = np.clip(np.rint(u[:, place]), exact.support.lower[name].T, exact.support.upper[name].T)
-    valid = np.flatnonzero(np.isfinite(core.logp(space.constrain(u))))
-    if not len(valid):
-        raise no_density(core, Block(tuple(core.parameters), core.factors))
-    return u[np.resize(valid, chains)]
+    return Draws(
+        method="nuts",
+        points=points,
+        shape=shape,
+        diagnostics=diagnostics,
+        stats=trace.stats,
+        gradients=Gradients(simplified, density, trace.u, trace.gradient),
+        multimodal=start.modes is not None and len(start.modes.u) > 1,
+    )

@@ -1,4 +1,4 @@
-"""Samples a model with discrete variables by PyMC's own step methods."""
+"""Samples a model that has no gradient by PyMC's own step methods."""
 
 from typing import Any
 
@@ -9,14 +9,42 @@ import pytensor.tensor as pt
 from bayespe.compile.structure import separate
 from bayespe.compile.unconstrained import Unconstrained
 from bayespe.graph.fallback import PYTENSOR_LOCK
+from bayespe.laws.joint import Points
+from bayespe.model.blocks import Block
 from bayespe.numbers import Array
 from bayespe.progress import progress_bar
+from bayespe.sampling.diagnostics import diagnose
+from bayespe.sampling.draws import Draws
+from bayespe.sampling.request import Request
+from bayespe.solvers.mode import start_point
+from bayespe.solvers.quadrature import no_density
+from bayespe.solvers.solution import Solution
 
 _MOST_CATEGORIES = 300
 _TUNE = 1000
+_TRADES = 64
+#: A value whose log density is no farther below that of the draws would have been visited.
+_LIKELY_ENOUGH = 4
 
 
-def sample_by_steps(
+def sample_by_steps(exact: Solution, request: Request, rng: np.random.Generator) -> Draws:
+    """Where the first run mixes poorly and nothing exact stands behind it, a run five times as long follows."""
+    space, shape = Unconstrained(exact.core.problem), (request.chains, request.draws)
+    starts, runs = _step_starts(exact, space, request.chains, rng), []
+    for thin in (1, 5)[: 2 if exact.unsolved else 1]:
+        seed = int(rng.integers(2**31))
+        u, stats = _by_pymc(space, starts, draws=request.draws * thin, seed=seed, progress=request.progress)
+        points = space.constrain(u[:, ::thin].reshape(-1, space.dim))
+        stats, trapped = {name: x[:, ::thin] for name, x in stats.items()}, _trapped(space, points, rng)
+        diagnostics = diagnose(points, shape, stats, constant=space.constant_elements, trapped=trapped)
+        points = exact.core.restore(points, rng)
+        runs.append(Draws(method="mcmc", points=points, shape=shape, diagnostics=diagnostics, stats=stats))
+        if diagnostics.good:
+            break
+    return max(runs, key=lambda draws: draws.diagnostics.merit)
+
+
+def _by_pymc(
     space: Unconstrained, starts: Array, *, draws: int, seed: int, progress: bool
 ) -> tuple[Array, dict[str, Array]]:
     """Draws of shape (chain, draw, coordinate), with a chain from each row of ``starts``, and NUTS's statistics."""
@@ -72,3 +100,42 @@ def _stand_in(space: Unconstrained, name: str, label: str) -> tuple[Any, Any]:
     ):
         return pm.Categorical(label, np.full(upper - lower + 1, 1 / (upper - lower + 1)), shape=shape), lower
     return pm.DiscreteUniform(label, lower, upper, shape=shape), 0
+
+
+def _trapped(space: Unconstrained, points: Points, rng: np.random.Generator) -> list[str]:
+    """Discrete variables that could trade a unit between two elements that never moved, as under a fixed sum."""
+    spec, support = space.spec, space.support
+    found, tries = [], np.arange(_TRADES)
+    for name, x in points.items():
+        still = np.flatnonzero(np.ptp(x * 1, axis=1) == 0) if spec.parameters[name].discrete else ()
+        if len(still) > 1:
+            moved = {key: np.repeat(value[:, :1], _TRADES, axis=1) for key, value in points.items()}
+            before = spec.logp({key: value[:, :1] for key, value in points.items()})
+            first, second = still[rng.permuted(np.tile(np.arange(len(still)), (_TRADES, 1)), axis=1)[:, :2].T]
+            moved[name][first, tries] += 1
+            moved[name][second, tries] -= 1
+            moved[name] = moved[name].clip(support.lower[name], support.upper[name]).astype(x.dtype)
+            traded = (moved[name] != x[:, :1]).sum(axis=0) == 2
+            found += [name] * bool((traded & (spec.logp(moved) > before - _LIKELY_ENOUGH)).any())
+    return found
+
+
+@np.errstate(all="ignore")
+def _step_starts(exact: Solution, space: Unconstrained, chains: int, rng: np.random.Generator) -> Array:
+    """Valid points that differ in their discrete coordinates too."""
+    core, count = space.spec, 32 * chains
+    known = [name for name in core.parameters if exact.covers([name])]
+    points = {name: np.repeat(x, count, axis=1) for name, x in start_point(core).items()} | exact.draws(
+        count, rng, known
+    )
+    u = np.nan_to_num(space.unconstrain(points) * 1.0, posinf=0, neginf=0)
+    reach = np.concatenate([np.ones(count // 2), np.geomspace(0.01, 30, count // 2)])[:, None]
+    for name, place in space.places.items():
+        if name not in known:
+            u[:, place] += reach * rng.uniform(-1, 1, u[:, place].shape)
+            if core.parameters[name].discrete:
+                u[:, place] = np.clip(np.rint(u[:, place]), exact.support.lower[name].T, exact.support.upper[name].T)
+    valid = np.flatnonzero(np.isfinite(core.logp(space.constrain(u))))
+    if not len(valid):
+        raise no_density(core, Block(tuple(core.parameters), core.factors))
+    return u[np.resize(valid, chains)]

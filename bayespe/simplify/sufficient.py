@@ -8,24 +8,42 @@ import numpy as np
 from bayespe.conjugate.kernel import Kernel, NotConjugate
 from bayespe.conjugate.squares import Squares, rows_of, squares_of
 from bayespe.conjugate.statistics import statistics
+from bayespe.graph.evaluate import total
 from bayespe.graph.links import Linker
 from bayespe.graph.nodes import Node, per_data_set
+from bayespe.laws.joint import Points
+from bayespe.model.problem import Problem
 from bayespe.model.records import Distribution, Factor
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array
 from bayespe.simplify import formulas
+from bayespe.simplify.step import Simplified
 
 _DENSE_LIMIT = 256
+#: Rounding in a sum of millions of terms stays below this share of it.
+_AGREEMENT = 1e-7
+
+
+def sufficient(problem: Problem) -> Simplified:
+    short = reduced(problem.spec, problem.support)
+
+    def dropped(point: Points) -> float:
+        own = {name: point[name] for name in problem.spec.parameters}
+        return float(problem.spec.logp(own)[0] - short.logp(own)[0])
+
+    return Simplified(Problem(short, problem.support), dropped=dropped)
 
 
 def reduced(spec: Spec, support: Support) -> Spec:
     """The model with the same posterior, at a cost that does not grow with the rows of an exponential family."""
     linker = Linker(spec.evaluate, support.positive)
-    return spec.only(part for factor in spec.factors for part in _reduce(spec, linker, factor))
+    problem = Problem(spec, support)
+    return spec.only(part for factor in spec.factors for part in _reduce(problem, linker, factor))
 
 
-def _reduce(spec: Spec, linker: Linker, factor: Factor) -> list[Factor]:
+def _reduce(problem: Problem, linker: Linker, factor: Factor) -> list[Factor]:
+    spec = problem.spec
     if factor.role != "data":
         return [factor]
     if not factor.logp.free:
@@ -35,16 +53,25 @@ def _reduce(spec: Spec, linker: Linker, factor: Factor) -> list[Factor]:
             terms = attempt(spec, linker, factor)
         except NotConjugate:
             continue
-        # The statistics know nothing of further checks on the arguments, such as that probabilities sum to one.
-        if (
-            factor.distribution.family in ("Categorical", "Multinomial")
-            and not np.isfinite(spec.evaluate(factor.logp)).any()
-        ):
+        if not _agree(problem, factor, terms):
             break
         return [
             replace(factor, logp=term, value=None, distribution=Distribution("Reduced"), present=None) for term in terms
         ]
     return [factor]
+
+
+def _agree(problem: Problem, factor: Factor, terms: Sequence[Node]) -> bool:
+    """Whether the terms differ from the factor by one constant, at the start and at a point beside it."""
+    spec, point = problem.spec, problem.scattered(1)
+    with np.errstate(invalid="ignore"):
+        own, short = (
+            np.hstack([total([spec.evaluate(x) for x in nodes])[0].sum(), spec.run(nodes, point, total)[0].sum()])
+            for nodes in ([factor.logp], terms)
+        )
+        if not np.isfinite(own).all():  # The statistics know nothing of checks, such as that shares sum to one.
+            return factor.distribution.family not in ("Categorical", "Multinomial") or bool(np.isfinite(own).any())
+        return bool(np.ptp(own - short) <= _AGREEMENT * (1 + np.abs([own, short]).max()))
 
 
 def _require_small(spec: Spec, factor: Factor, atoms: Sequence[Node]) -> None:

@@ -12,6 +12,7 @@ from bayespe.compile.unconstrained import Unconstrained
 from bayespe.laws.joint import Points
 from bayespe.model.blocks import Block, find_groups
 from bayespe.model.breakpoints import find_breakpoints
+from bayespe.model.problem import Problem
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array, Numbers, Status
@@ -53,7 +54,7 @@ def block_mode(
         not discrete and (largest > _SMALL or (compiled and len(classes[0].elements) == 1 and largest > 1))
     ):
         try:
-            compiled = compiled or Compiled(Unconstrained(spec.only(block.factors), support))
+            compiled = compiled or Compiled(Unconstrained(Problem(spec.only(block.factors), support)))
             return _by_gradient(compiled, block, draws, hints)
         except NoGradient:
             if not has_map or largest > _MOST_DISCRETE:

@@ -11,7 +11,7 @@ from bayespe.model.gaps import unpredictable
 from bayespe.model.simulate import simulate
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
-from bayespe.solvers.solution import Exact
+from bayespe.solvers.solution import solve
 
 
 def prior_of(spec: Spec) -> Spec:
@@ -36,7 +36,7 @@ def require_proper_prior(spec: Spec, purpose: str) -> None:
     for factor in priors:
         if factor.distribution.family == "CustomDist" and factor.variables == {factor.name}:
             try:
-                Exact(spec.only([factor]))
+                solve(spec.only([factor]))
             except ModelError:
                 raise Unavailable(
                     f"{purpose} needs a proper prior, and that of '{factor.name}' does not integrate."
@@ -55,7 +55,7 @@ def draw_prior(spec: Spec, count: int, rng: np.random.Generator) -> Points:
         except Unavailable:
             pass
     try:
-        return Exact(prior).require_complete().draws(count, rng)
+        return solve(prior).require_complete().draws(count, rng)
     except ModelError:
         raise Unavailable("Nothing can be drawn from the prior, because it is improper.") from None
     except NoExactPosterior as error:

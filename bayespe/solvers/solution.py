@@ -1,8 +1,8 @@
 """Solves each block of a model exactly, where it can be."""
 
-from collections.abc import Iterable
-from copy import copy
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, reduce
 
 import numpy as np
 
@@ -15,93 +15,51 @@ from bayespe.graph.links import Linker
 from bayespe.laws.joint import Joint, Points
 from bayespe.laws.law import Law
 from bayespe.model.blocks import Block, find_blocks
+from bayespe.model.problem import Problem
 from bayespe.model.records import Factor
-from bayespe.model.simulate import simulate
 from bayespe.model.spec import Spec
-from bayespe.model.support import Support, find_support
+from bayespe.model.support import Support
 from bayespe.numbers import Array, Numbers
-from bayespe.simplify.sufficient import reduced
+from bayespe.simplify.leaves import find_leaves, with_leaves, without_leaves
+from bayespe.simplify.step import Simplified
+from bayespe.simplify.sufficient import sufficient
 from bayespe.solvers.integrated import integrate
 from bayespe.solvers.mode import block_mode
 from bayespe.solvers.quadrature import FULL, Effort
 
 
-class Exact:
-    """What is known exactly of a model's posterior: all blocks, some, or none."""
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """What is known exactly of a problem's posterior: all blocks, some, or none."""
 
-    def __init__(self, spec: Spec, effort: Effort = FULL, support: Support | None = None) -> None:
-        self.spec, self.support, self.effort = spec, support or find_support(spec), effort
-        self.solved: list[tuple[Block, Joint]] = []
-        #: The blocks that are not solved, with the reason.
-        self.unsolved: list[tuple[Block, str]] = []
-        #: Why a block that quadrature solved has no closed form.
-        self.not_conjugate: list[str] = []
-        #: Priors of missing values, on which nothing depends. They follow from the rest by forward draws.
-        self.leaves: list[Factor] = []
-        self._leaf_laws: dict[str, Law] = {}
-        for block in find_blocks(spec):
-            self._solve(block)
+    problem: Problem
+    effort: Effort
+    solved: tuple[tuple[Block, Joint], ...] = ()
+    #: The blocks that are not solved, with the reason.
+    unsolved: tuple[tuple[Block, str], ...] = ()
+    #: Priors of variables on which nothing depends, and the marginals of those that have a closed form.
+    leaves: tuple[Factor, ...] = ()
+    leaf_laws: Mapping[str, Law] = field(default_factory=dict)
+    #: The problem in terms of sufficient statistics, which is computed on first use.
+    short: Callable[[], Simplified] = field(kw_only=True)
 
-    def _solve(self, block: Block) -> None:
-        try:
-            self.solved.append((block, closed_form(self.spec, self.support, block)))
-        except NotConjugate as refusal:
-            if not self._solve_without_leaves(block):
-                self._integrate(block, str(refusal))
+    @property
+    def spec(self) -> Spec:
+        return self.problem.spec
 
-    def _integrate(self, block: Block, refusal: str) -> None:
-        try:
-            joint = integrate(self.reduced, self.support, self.shortened(block), self.effort)
-        except NoExactPosterior as error:
-            self.unsolved.append((block, f"There is no closed form for {block}: {refusal}. And {error}."))
-        else:
-            self.solved.append((block, joint))
-            self.not_conjugate.append(refusal)
-
-    def _solve_without_leaves(self, block: Block) -> bool:
-        spec = self.spec
-        leaves = [factor for factor in block.factors if _is_leaf(spec, block, factor)]
-        if not leaves or spec.batch > 1:
-            return False
-        core = Exact(spec.only(factor for factor in block.factors if factor not in leaves), self.effort, self.support)
-        linker = Linker(spec.evaluate, self.support.positive)
-        laws = {factor.name: closed_predictive(spec, linker, core.joints, factor) for factor in leaves}
-        if None in laws.values() and sum(map(spec.size, block.names)) <= min(self.effort.dimensions, 2):
-            return False
-        self.solved += core.solved
-        self.unsolved += core.unsolved
-        self.not_conjugate += core.not_conjugate
-        self.leaves += core.leaves + leaves
-        self._leaf_laws |= core._leaf_laws | {name: law for name, law in laws.items() if law is not None}
-        return True
-
-    def harder(self, effort: Effort = FULL) -> "Exact":
-        """With more effort on the blocks that are not solved."""
-        other = copy(self)
-        other.effort, other.solved, other.unsolved, other.not_conjugate = (
-            effort,
-            list(self.solved),
-            [],
-            list(self.not_conjugate),
-        )
-        other.leaves, other._leaf_laws = list(self.leaves), dict(self._leaf_laws)
-        for block, _ in self.unsolved:
-            other._solve(block)
-        return other
+    @property
+    def support(self) -> Support:
+        return self.problem.support
 
     @cached_property
-    def reduced(self) -> Spec:
-        return reduced(self.spec, self.support)
+    def core(self) -> Simplified:
+        """What a sampler has to cover."""
+        return self.short().then(lambda problem: without_leaves(problem, self.leaves))
 
     def shortened(self, block: Block) -> Block:
         """The block in terms of sufficient statistics."""
-        names = set(block.names)
-        return Block(block.names, tuple(f for f in self.reduced.factors if f.variables and f.variables <= names))
-
-    @property
-    def core(self) -> Spec:
-        """What a sampler has to cover."""
-        return self.reduced.only(factor for factor in self.reduced.factors if factor not in self.leaves)
+        names, factors = set(block.names), self.short().problem.spec.factors
+        return Block(block.names, tuple(f for f in factors if f.variables and f.variables <= names))
 
     @property
     def joints(self) -> list[Joint]:
@@ -109,13 +67,18 @@ class Exact:
 
     @property
     def laws(self) -> dict[str, Law]:
-        return {name: law for joint in self.joints for name, law in joint.laws.items()} | self._leaf_laws
+        return {name: law for joint in self.joints for name, law in joint.laws.items()} | dict(self.leaf_laws)
 
     @property
     def method(self) -> str:
-        return "quadrature" if any(joint.method == "quadrature" for joint in self.joints) else "closed_form"
+        return max((joint.method for joint in self.joints), default="closed_form")
 
-    def require_complete(self) -> "Exact":
+    def route(self, names: Iterable[str]) -> str:
+        """How these variables were solved, if they were."""
+        methods = {joint.method for joint in self._needed(names)[0]} if self.covers(names) else {""}
+        return max(methods, default="closed_form")
+
+    def require_complete(self) -> "Solution":
         if self.unsolved:
             raise NoExactPosterior(" ".join(reason for _, reason in self.unsolved))
         return self
@@ -133,20 +96,13 @@ class Exact:
         wanted = wanted.union(*(factor.logp.free for factor in leaves))
         return [joint for joint in self.joints if wanted & set(joint.laws)], leaves
 
-    def with_leaves(self, points: Points, rng: np.random.Generator, leaves: list[Factor] | None = None) -> Points:
-        points = {name: x.astype(self.spec.node(name).dtype) for name, x in points.items()}
-        for factor in self.leaves if leaves is None else leaves:
-            count = next(iter(points.values())).shape[1]
-            points[factor.name] = simulate(self.spec, factor, points, rng, count).reshape(-1, count)
-        return points
-
     def draws(self, count: int, rng: np.random.Generator, names: Iterable[str] | None = None) -> Points:
         """Independent draws of these variables and the rest of their blocks."""
         joints, leaves = self._needed(names)
         points: Points = {}
         for joint in joints:
             points |= joint.random(count, rng)
-        return self.with_leaves(points, rng, leaves)
+        return with_leaves(self.spec, leaves, points, rng)
 
     def even_sample(self, runs: int, count: int, names: Iterable[str] | None = None) -> tuple[Points, Array | None]:
         """Independent runs of scrambled Sobol points, end to end, and their weights by run if these differ."""
@@ -167,20 +123,7 @@ class Exact:
             more, weight = joint.weighted(own)
             points |= more
             weights = weights if weight is None else weight.reshape(runs, count) * (1 if weights is None else weights)
-        return self.with_leaves(points, rng, leaves), weights
-
-    def mode(self, draws: Points | None = None, compiled: Compiled | None = None) -> dict[str, Numbers]:
-        """The joint mode. ``draws`` and ``compiled`` help with the blocks that are not solved."""
-        joints = {block.names: joint for block, joint in self.solved}
-        modes: dict[str, Numbers] = {}
-        for block in find_blocks(self.spec):
-            if block.names in joints:
-                modes |= joints[block.names].mode()
-            else:
-                points = draws or self.draws(8, np.random.default_rng(0), block.names)
-                usable = compiled if compiled and set(block.names) <= set(compiled.space.shapes) else None
-                modes |= block_mode(self.reduced, self.support, self.shortened(block), points, usable)
-        return modes
+        return with_leaves(self.spec, leaves, points, rng), weights
 
     def log_evidence(self) -> tuple[float, float]:
         """The solved blocks' share of the log evidence, with all constant factors, and its error."""
@@ -202,9 +145,55 @@ class Exact:
         return total + sum(float(spec.evaluate(f.logp).sum()) for f in spec.factors if not f.variables), error
 
 
-def _is_leaf(spec: Spec, block: Block, factor: Factor) -> bool:
-    if factor.role != "prior" or not factor.distribution.args or not factor.logp.free - {factor.name}:
-        return False
-    parameter = spec.parameters[factor.name]
-    unused = not any(factor.name in other.logp.free for other in block.factors if other is not factor)
-    return unused and not parameter.restricted and (parameter.discrete or factor.name.endswith("_unobserved"))
+def solve(spec: Spec, effort: Effort = FULL) -> Solution:
+    """Raises ModelError if the model has no posterior."""
+    problem = Problem.of(spec)
+    return reduce(_with_block, find_blocks(spec), Solution(problem, effort, short=cache(lambda: sufficient(problem))))
+
+
+def solve_harder(exact: Solution, effort: Effort) -> Solution:
+    """With more effort on the blocks that are not solved."""
+    return reduce(_with_block, [block for block, _ in exact.unsolved], replace(exact, effort=effort, unsolved=()))
+
+
+def _with_block(exact: Solution, block: Block) -> Solution:
+    try:
+        joint = closed_form(exact.spec, exact.support, block)
+    except NotConjugate as refusal:
+        if without := _without_leaves(exact, block):
+            return without
+        try:
+            joint = integrate(exact.short().problem.spec, exact.support, exact.shortened(block), exact.effort)
+        except NoExactPosterior as error:
+            reason = f"There is no closed form for {block}: {refusal}. And {error}."
+            return replace(exact, unsolved=(*exact.unsolved, (block, reason)))
+    return replace(exact, solved=(*exact.solved, (block, joint)))
+
+
+def _without_leaves(exact: Solution, block: Block) -> Solution | None:
+    """None if there are no leaves, or if quadrature would give them better marginals than forward draws do."""
+    spec, leaves = exact.spec, find_leaves(exact.spec, block.factors)
+    if not leaves or spec.batch > 1:
+        return None
+    rest = spec.only(factor for factor in block.factors if factor not in leaves)
+    core = reduce(_with_block, find_blocks(rest), exact)
+    linker = Linker(spec.evaluate, exact.support.positive)
+    laws = {factor.name: closed_predictive(spec, linker, core.joints, factor) for factor in leaves}
+    if None in laws.values() and sum(map(spec.size, block.names)) <= min(exact.effort.dimensions, 2):
+        return None
+    known = {name: law for name, law in laws.items() if law is not None}
+    return replace(core, leaves=(*core.leaves, *leaves), leaf_laws={**core.leaf_laws, **known})
+
+
+def joint_mode(exact: Solution, draws: Points | None = None, compiled: Compiled | None = None) -> dict[str, Numbers]:
+    """``draws`` and ``compiled`` help with the blocks that are not solved."""
+    joints = {block.names: joint for block, joint in exact.solved}
+    modes: dict[str, Numbers] = {}
+    for block in find_blocks(exact.spec):
+        if block.names in joints:
+            modes |= joints[block.names].mode()
+        else:
+            points = draws or exact.draws(8, np.random.default_rng(0), block.names)
+            usable = compiled if compiled and set(block.names) <= set(compiled.space.shapes) else None
+            modes |= block_mode(exact.short().problem.spec, exact.support, exact.shortened(block), points, usable)
+    return modes

@@ -11,7 +11,7 @@ from bayespe.laws.density import Density, Scattered
 from bayespe.laws.families import NamedDensity
 from bayespe.numbers import Array
 from bayespe.numerics import chains
-from bayespe.solvers.solution import Exact
+from bayespe.solvers.solution import Solution
 from bayespe.validation.moments import TAIL_CAUTION, count_score, p_value, plain_score, positive_score
 
 #: Just inside 1%, so that draws piled up at the 1% quantile count as missing from the tail.
@@ -115,7 +115,7 @@ def weight_checks(u: Array, cuts: list[tuple[int, float]]) -> Checks:
     return Checks.of("mode weight", element, seen, level, p_value(score, lags, u[0].size))
 
 
-def _reference(exact: Exact, laws: Mapping[str, Density], draws: int) -> tuple[Array, Array, Array]:
+def _reference(exact: Solution, laws: Mapping[str, Density], draws: int) -> tuple[Array, Array, Array]:
     """Which joint each element depends within (-1 for none), and weighted exact scores of those that do."""
     tied = [joint for joint in exact.joints if not joint.independent]
     owner = {name: number for number, joint in enumerate(tied) for name in joint.laws}
@@ -131,7 +131,7 @@ def _reference(exact: Exact, laws: Mapping[str, Density], draws: int) -> tuple[A
 
 
 @np.errstate(all="ignore")
-def dependence_checks(u: Array, exact: Exact, laws: Mapping[str, Density]) -> Checks:
+def dependence_checks(u: Array, exact: Solution, laws: Mapping[str, Density]) -> Checks:
     """For neighbours and the most correlated pairs: the mean square gap, and whether one scales the other."""
     size, draws = len(u), u[0].size
     group, reference, weights = _reference(exact, laws, draws)

@@ -12,7 +12,7 @@ from bayespe.arguments import probability
 from bayespe.labels import Layout, layout_of
 from bayespe.laws.density import Density
 from bayespe.numbers import Array
-from bayespe.solvers.solution import Exact
+from bayespe.solvers.solution import Solution
 from bayespe.validation.checks import (
     Checks,
     dependence_checks,
@@ -94,7 +94,7 @@ class Validation:
         return plot_ecdf(self.ranks, self.alpha, f"Validation {self.verdict}")
 
 
-def testable(exact: Exact) -> dict[str, Density]:
+def testable(exact: Solution) -> dict[str, Density]:
     return {name: law for joint in exact.joints for name, law in joint.laws.items() if law.size}
 
 
@@ -103,7 +103,7 @@ def check_alpha(alpha: float) -> None:
 
 
 @np.errstate(all="ignore")
-def judge(draws: Mapping[str, Array], exact: Exact, alpha: float) -> Validation:
+def judge(draws: Mapping[str, Array], exact: Solution, alpha: float) -> Validation:
     """``draws`` has, for each variable that is known exactly, an array of shape (element, chain, draw)."""
     laws, rng = testable(exact), np.random.default_rng(0)
     shape = draws[next(iter(laws))].shape[1:]
@@ -168,7 +168,7 @@ def judge(draws: Mapping[str, Array], exact: Exact, alpha: float) -> Validation:
     )
 
 
-def _outside(draws: Mapping[str, Array], exact: Exact, layouts: Mapping[str, Layout]) -> list[str]:
+def _outside(draws: Mapping[str, Array], exact: Solution, layouts: Mapping[str, Layout]) -> list[str]:
     found, support, count = [], exact.support, 0
     for name, layout in layouts.items():
         x = draws[name].reshape(len(draws[name]), -1)

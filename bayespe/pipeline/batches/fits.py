@@ -27,9 +27,9 @@ from bayespe.pipeline.batches.tasks import Portable, run_tasks
 from bayespe.pipeline.batches.worker import ROUTES, Plan, built, fit_batch, spec_for
 from bayespe.posterior.summary import frame
 from bayespe.progress import progress_bar
-from bayespe.sampling.run import Request, whole_seed
+from bayespe.sampling.request import Request, whole_seed
 from bayespe.solvers.quadrature import MANY
-from bayespe.solvers.solution import Exact
+from bayespe.solvers.solution import solve
 
 
 class Fits:
@@ -91,7 +91,7 @@ class Fits:
             verify_integrity=False,
         )
         columns = {
-            title: {"all": Numbers(*(self._results[field][row].T.ravel() for field in Numbers.__slots__))}
+            title: {"all": Numbers(*(self._results[field][row].T.ravel() for field in Numbers.ARRAYS))}
             for row, title in enumerate(self._titles)
         }
         reasons = np.full(len(self._labels), "", object)
@@ -261,7 +261,7 @@ def _survey(job: Portable, collection: Collection) -> tuple[dict[str, Layout], i
     problem: Exception = ModelError(next(iter(collection.unreadable.values()), ""))
     for one in collection.chunks(1):
         try:
-            exact = Exact(spec := spec_for(job, one), MANY)
+            exact = solve(spec := spec_for(job, one), MANY)
             break
         except BayespeError as error:
             problem = error
@@ -272,7 +272,7 @@ def _survey(job: Portable, collection: Collection) -> tuple[dict[str, Layout], i
             or not set(one.data) <= {*job.spec.inputs, *(f.name for f in job.spec.observed)}
         ):
             raise ModelError(f"No data set could be fitted. {problem}")
-        exact = Exact(spec := job.spec, MANY)
+        exact = solve(spec := job.spec, MANY)
     given = set(spec.data) if callable(job.model) else {spec.input_name(name) for name in one.data}
     # A Deterministic with an element for each row would differ in length between data sets.
     quantities = {

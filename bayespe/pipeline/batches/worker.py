@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bayespe.errors import BayespeError, ModelError
-from bayespe.estimates.source import ExactSource, Source
+from bayespe.estimates.source import Source
 from bayespe.foreign import guarded
 from bayespe.graph.evaluate import total
 from bayespe.labels import Layout
@@ -20,10 +20,9 @@ from bayespe.numbers import Array, Numbers, Status
 from bayespe.pipeline.batches.collection import Batch
 from bayespe.pipeline.batches.placeholders import in_defaults, no_data_for
 from bayespe.pipeline.batches.tasks import Portable
-from bayespe.pipeline.route import solve_by_sampling
-from bayespe.sampling.run import Request
+from bayespe.pipeline.route import run
+from bayespe.sampling.request import Request
 from bayespe.solvers.quadrature import MANY
-from bayespe.solvers.solution import Exact
 
 ROUTES = ("failed", "closed_form", "quadrature", "nuts", "mcmc")
 
@@ -84,7 +83,7 @@ def fit_batch(job: Portable, plan: Plan, batch: Batch, labels: Sequence[Any] | N
             else:
                 pending += [members[group] for group in _split(job, part) if len(group)]
             continue
-        for field in Numbers.__slots__:
+        for field in Numbers.ARRAYS:
             results[field][..., members] = np.stack([getattr(numbers, field) for numbers in found]).reshape(
                 len(found), -1, len(members)
             )
@@ -97,16 +96,9 @@ def fit_batch(job: Portable, plan: Plan, batch: Batch, labels: Sequence[Any] | N
 def _source(job: Portable, plan: Plan, batch: Batch, label: Any) -> Source:
     if len(batch) > 1 and any(x.dtype.kind == "f" and np.isnan(x).any() for x in batch.data.values()):
         raise ModelError("Missing values take a data set at a time.")
-    exact = Exact(spec_for(job, batch), MANY)
-    if not exact.unsolved:
-        return ExactSource(exact)
-    if len(batch) > 1:
-        raise ModelError("Sampling takes a data set at a time.")
-    if not plan.may_sample:
-        return ExactSource(exact.harder().require_complete())
-    own = repr(str(label)).encode() if label is not None else b"".join(x.tobytes() for x in batch.data.values())
+    own = repr(str(label)).encode() if label is not None else b"".join(x[..., 0].tobytes() for x in batch.data.values())
     seed = int.from_bytes(hashlib.sha256(b"%d " % plan.request.seed + own).digest()[:7])
-    return solve_by_sampling(exact, replace(plan.request, seed=seed)).source
+    return run(spec_for(job, batch), MANY, replace(plan.request, seed=seed) if plan.may_sample else None).source
 
 
 def _estimates(source: Source, plan: Plan, own_labels: bool) -> list[Numbers]:
@@ -116,7 +108,7 @@ def _estimates(source: Source, plan: Plan, own_labels: bool) -> list[Numbers]:
     chosen = {name: source.quantities[name] for name in plan.layouts}
     columns = list(source.point_estimates(chosen).values())
     columns += [
-        {name: source.location(quantity, methodcaller("quantile", q)) for name, quantity in chosen.items()}
+        {name: source.answer(quantity, methodcaller("quantile", q)) for name, quantity in chosen.items()}
         for q in plan.quantiles
     ]
     if own_labels:

@@ -14,7 +14,7 @@ from bayespe.errors import InputError
 from bayespe.functions import VARIADIC, by_name, parameters_of
 from bayespe.numbers import Array
 from bayespe.sampling.start import find_start
-from bayespe.solvers.solution import Exact
+from bayespe.solvers.solution import Solution
 from bayespe.validation.draws import DrawsLike, arrange_for
 
 type SamplerLike = str | Callable[..., DrawsLike | ArrayLike]
@@ -64,7 +64,7 @@ class Sampler:
 
     def __call__(self, target: "Target", draws: int, chains: int, rng: np.random.Generator) -> dict[str, Array]:
         """Arrays of shape (element, chain, draw) for each free variable."""
-        spec = target.exact.core
+        spec = target.exact.core.problem.spec
         if self.takes_model:
             return arrange_for(
                 self._call(model=target.model(), draws=draws, chains=chains, seed=int(rng.integers(2**31))),
@@ -98,12 +98,12 @@ class Sampler:
 class Target:
     """A posterior in both the forms that a sampler may want."""
 
-    def __init__(self, exact: Exact, model: Callable[[], Any]) -> None:
+    def __init__(self, exact: Solution, model: Callable[[], Any]) -> None:
         self.exact, self.model = exact, model
 
     @cached_property
     def compiled(self) -> Compiled:
-        return Compiled(Unconstrained(self.exact.core, self.exact.support))
+        return Compiled(Unconstrained(self.exact.core.problem))
 
     def __call__(self, x: Array, jacobian: bool = True) -> tuple[Any, Array]:
         """The log density and its gradient, at a vector or at each row of a matrix."""

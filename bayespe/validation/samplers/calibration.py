@@ -17,10 +17,11 @@ from bayespe.numbers import Array
 from bayespe.numerics import chains
 from bayespe.pipeline.batches.tasks import Portable, run_tasks
 from bayespe.progress import progress_bar
-from bayespe.sampling.run import FEWEST_DRAWS, Request, sample, whole_seed
+from bayespe.sampling.request import FEWEST_DRAWS, Request, whole_seed
+from bayespe.sampling.run import sample
 from bayespe.solvers.prior import draw_data, draw_prior, require_proper_prior
 from bayespe.solvers.quadrature import Effort
-from bayespe.solvers.solution import Exact
+from bayespe.solvers.solution import solve
 from bayespe.validation.samplers.adapter import SamplerLike, Target
 from bayespe.validation.samplers.named import as_sampler
 
@@ -145,7 +146,7 @@ def _simulation(
     """The truth's rank for each quantity, spread evenly over its step; or why there is none."""
     rng = np.random.default_rng(seed)
     try:
-        exact = Exact(with_data(job.spec, data), _NO_QUADRATURE)
+        exact = solve(with_data(job.spec, data), _NO_QUADRATURE)
         if job.extras is None:
             points = sample(exact, Request(draws=draws, chains=2, seed=int(rng.integers(2**31))), persist=False).points
             shape = (2, draws)
@@ -157,7 +158,7 @@ def _simulation(
             )
     except ModelError as error:
         return str(error)
-    points = exact.with_leaves(points, rng)
+    points = exact.core.restore(points, rng) | points
     both = {name: np.hstack([truth[name], points[name]]) for name in exact.spec.parameters}
     values = np.vstack([*both.values(), exact.spec.logp(both, exact.spec.observed)])
     own, drawn = values[:, :1], values[:, 1:]

@@ -13,8 +13,8 @@ from bayespe.foreign import guarded
 from bayespe.model.read import read
 from bayespe.numbers import Array
 from bayespe.progress import progress_bar
-from bayespe.sampling.run import whole_seed
-from bayespe.solvers.solution import Exact
+from bayespe.sampling.request import whole_seed
+from bayespe.solvers.solution import Solution, solve
 from bayespe.validation.checks import valleys
 from bayespe.validation.samplers.adapter import Sampler, Target
 from bayespe.validation.samplers.named import as_sampler
@@ -79,8 +79,8 @@ class SamplerReport:
 
 
 @cache
-def _exact(name: str) -> Exact:
-    return Exact(read(catalogue.builder(name)())).require_complete()
+def _exact(name: str) -> Solution:
+    return solve(read(catalogue.builder(name)())).require_complete()
 
 
 def check_sampler(

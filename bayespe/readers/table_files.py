@@ -15,10 +15,10 @@ import pyarrow as pa
 from bs4.dammit import UnicodeDammit
 from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetTypeEnum, SheetVisibleEnum
 
-from bayespe.cli.tables import Table, is_number, is_value
 from bayespe.errors import InputError
 from bayespe.names import key
 from bayespe.numbers import Array
+from bayespe.readers.tables import Table, is_number, is_value
 
 type Row = list[Any]
 type IsWanted = Callable[[str], bool]

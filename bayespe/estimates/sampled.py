@@ -1,0 +1,110 @@
+"""Estimates from draws, beside whatever is known exactly. Each comes whole from the route with the smaller error."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from bayespe.errors import Unavailable
+from bayespe.estimates.derived import LARGEST_SAMPLE
+from bayespe.estimates.quantity import Quantity, of_model, of_variable
+from bayespe.estimates.source import Ask, ExactSource, Source
+from bayespe.laws.draws import Chains, Reweighted
+from bayespe.laws.joint import Points
+from bayespe.laws.law import Known, Law
+from bayespe.numbers import Numbers, Status
+from bayespe.sampling.bridge import Evidence, bridge
+from bayespe.sampling.draws import Draws
+from bayespe.solvers.prior import require_proper_prior
+from bayespe.solvers.solution import Solution, joint_mode
+
+
+class SampledSource(Source):
+    def __init__(
+        self, draws: Draws, exact: Solution | None, *, validated: bool, trusted: bool, disowned: bool = False
+    ) -> None:
+        """``validated``: the draws passed against the exact blocks. ``trusted``: they may speak for the others.
+        ``disowned``: they are in such doubt that the model may be the wrong one, and nothing is reported.
+        """
+        super().__init__()
+        self.sample, self.exact, self.method = draws, exact, draws.method
+        self.validated, self.trusted, self.disowned = validated, trusted, disowned
+        self._chains: WeakKeyDictionary[Quantity, Law] = WeakKeyDictionary()
+        self._solved = None if exact is None or disowned else ExactSource(exact)
+        if exact is not None:
+            self.quantities = self._solved.quantities if self._solved else of_model(exact.spec)
+        else:
+            self.quantities = {
+                name: of_variable(name, draws.layouts[name], x.dtype.kind != "f") for name, x in draws.points.items()
+            }
+
+    def _covers(self, quantity: Quantity) -> bool:
+        return self._solved is not None and self._solved.exact.covers(quantity.needs)
+
+    def chains(self, quantity: Quantity) -> Law:
+        """The law that the draws alone give, or the reason that they give none."""
+        if quantity not in self._chains:
+            draws, size = self.sample, quantity.layout.size
+            law: Law
+            if size * draws.count > LARGEST_SAMPLE:
+                law = Known(Numbers.withheld(size, Status.TOO_LARGE))
+            elif not (self.validated if self._covers(quantity) else self.trusted):
+                law = Known(Numbers.withheld(size, Status.UNRELIABLE))
+            elif draws.weights is not None:
+                law = Reweighted(
+                    draws.by_chain(quantity.compute(draws.points)), draws.weights, discrete=quantity.discrete
+                )
+            else:
+                law = Chains(draws.by_chain(quantity.compute(draws.points)), draws.controls, discrete=quantity.discrete)
+            self._chains[quantity] = law
+        return self._chains[quantity]
+
+    def _law(self, quantity: Quantity) -> Law:
+        if not quantity.needs:
+            return Known(Numbers.of(quantity.compute({})[:, 0]))
+        return self._solved.law(quantity) if self._solved and self._covers(quantity) else self.chains(quantity)
+
+    def draws_hold(self, quantity: Quantity) -> bool:
+        usable = self.validated if self._covers(quantity) else self.trusted
+        return usable and quantity.layout.size * self.sample.count <= LARGEST_SAMPLE
+
+    def answer(self, quantity: Quantity, ask: Ask) -> Numbers:
+        if not (self._solved and self._covers(quantity)):
+            return super().answer(quantity, ask).by("draws")
+        exact = self._solved.answer(quantity, ask)
+        failed = exact.code >= Status.HEAVY_TAILS.code
+        if not quantity.needs or (exact.route != "simulation" and not failed.any()):
+            return exact
+        sampled = ask(self.with_poles(self.chains(quantity), quantity)).by("draws")
+        # What the exact law shows not to exist, draws cannot bring back.
+        lost = np.isnan(sampled.error).sum() - np.isnan(exact.error).sum()
+        absent = (np.isnan(exact.error) & ~failed & np.isfinite(sampled.error)).any()
+        better = lost < 0 or (lost == 0 and np.nansum(sampled.error) < np.nansum(exact.error))
+        return sampled if better and not absent else exact
+
+    def draws(self, count: int, rng: np.random.Generator, names: frozenset[str] | None = None) -> Points:
+        return self.sample.evenly(count)
+
+    @property
+    def has_joint_mode(self) -> bool:
+        return self.exact is not None
+
+    @cached_property
+    def joint_mode(self) -> Mapping[str, Numbers]:
+        assert self.exact is not None
+        if self.disowned:
+            return {name: Numbers.withheld(len(x), Status.UNRELIABLE) for name, x in self.sample.points.items()}
+        gradients = self.sample.gradients
+        usable = gradients.density if gradients and gradients.simplified.as_declared else None
+        return joint_mode(self.exact, self.sample.evenly(32), usable)
+
+    def evidence(self) -> Evidence:
+        if self.exact is None:
+            raise Unavailable("The evidence needs the model. Pass it to from_draws.")
+        if self._solved and not self.exact.unsolved:
+            return self._solved.evidence()
+        require_proper_prior(self.exact.spec, "The evidence")
+        if not self.trusted:
+            raise Unavailable(f"The evidence is withheld: {Status.UNRELIABLE.reason}.")
+        return bridge(self.sample)

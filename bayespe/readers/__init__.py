@@ -1,0 +1,1 @@
+"""Reads tables and draws from the files that people have."""

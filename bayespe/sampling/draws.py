@@ -1,0 +1,77 @@
+"""Draws, from any sampler, a file or a reweighting."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from bayespe.compile.density import Compiled
+from bayespe.labels import Layout
+from bayespe.laws.controls import Controls
+from bayespe.laws.joint import Points
+from bayespe.model.breakpoints import may_hide_a_jump, switches
+from bayespe.numbers import Array
+from bayespe.sampling.diagnostics import Diagnostics
+from bayespe.simplify.step import Simplified
+
+#: Array elements spent on looking for jumps among the draws.
+_JUMP_BUDGET = 2e7
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Gradients:
+    """The draws in the unconstrained coordinates of a simplified problem, and the gradient of its log density."""
+
+    simplified: Simplified
+    density: Compiled
+    #: Both of shape (chain, draw, coordinate).
+    u: Array
+    slope: Array
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Draws:
+    #: How they were made: "nuts", "mcmc", "independent", "given" or "reweighted".
+    method: str
+    #: Every free variable, with the chains end to end.
+    points: Points
+    #: The number of chains, and of draws in each.
+    shape: tuple[int, int]
+    diagnostics: Diagnostics
+    #: The sampler's statistics, by ArviZ's names.
+    stats: dict[str, Array] = field(default_factory=dict)
+    gradients: Gradients | None = None
+    weights: Array | None = None
+    #: The shapes and labels of the variables, where no model gives them.
+    layouts: Mapping[str, Layout] = field(default_factory=dict)
+    #: Whether the search saw more than one mode.
+    multimodal: bool = False
+
+    @property
+    def count(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    def by_chain(self, values: Array) -> Array:
+        return values.reshape(len(values), *self.shape)
+
+    def evenly(self, count: int) -> Points:
+        chosen = np.linspace(0, self.count, count, endpoint=False).astype(int)
+        return {name: x[:, chosen] for name, x in self.points.items()}
+
+    @cached_property
+    def controls(self) -> Controls | None:
+        """None where Stein's identity may fail: at a wall, or where the density may jump among the draws."""
+        found = self.diagnostics
+        if self.gradients is None or found.at_walls or not found.trusted():
+            return None
+        space, u = self.gradients.density.space, self.gradients.u
+        if may_hide_a_jump(space.spec.factors):
+            return None
+        if nodes := switches(space.spec.factors):
+            every = max(1, int(self.count * space.spec.program(nodes).cost / _JUMP_BUDGET))
+            if any(
+                (x != x[:, :1]).any() for x in space.spec.run(nodes, space.constrain(u.reshape(-1, space.dim)[::every]))
+            ):
+                return None
+        return Controls.if_valid(u, self.gradients.slope, found.divergences / found.draws)
