@@ -118,15 +118,11 @@ def test_stans_files(tmp_path, run):
         )
     want = RATES.mean()
     assert_summaries(bpe.from_draws(tmp_path / "chain-*.csv"), "p", {"mean": want[:4].reshape(2, 2).T})
-    status, out, _ = run(
-        "summarise", *map(str, sorted(tmp_path.glob("*.csv"))), "--json", "--report", str(tmp_path / "r.html")
-    )
-    last = json.loads(out)["estimates"]["last"]
-    assert status == 0 and abs(last["mean"] - want[4]) < ERRORS * last["mean_error"]
+    last = run("summarise chain-*.csv --json --report r.html")["estimates"]["last"]
+    assert abs(last["mean"] - want[4]) < ERRORS * last["mean_error"]
 
 
 def test_the_command_with_a_model(tmp_path, run):
     bpe.exact(gamma_poisson.model(y=[0, 2, 1, 0])).idata.to_netcdf(path := tmp_path / "draws.nc", engine="h5netcdf")
-    status, out, _ = run("summarise", str(path), "--model", "gamma_poisson", "--set", "y=0,2,1,0", "--json")
-    assert status == 0 and json.loads(out)["validation"]["verdict"] == "passed"
-    assert json.loads(out)["estimates"]["rate"]["map"] == pytest.approx(0.8)
+    found = run(f"summarise {path.name} --model gamma_poisson --set y=0,2,1,0 --json")
+    assert found["validation"]["verdict"] == "passed" and found["estimates"]["rate"]["map"] == pytest.approx(0.8)

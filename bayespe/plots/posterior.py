@@ -40,6 +40,8 @@ def plot_posterior(fit: Fit, quantities: Mapping[str, Quantity], columns: Column
         law = fit.source.law(quantity)
         if np.isnan(marks["median"]).all():
             panel.text(0.5, 0.5, "withheld", ha="center", transform=panel.transAxes)
+        elif quantity.layout.size == 1 and not quantity.discrete and not np.ptp(law.spread(np.array([5e-4, 1 - 5e-4]))):
+            panel.text(0.5, 0.5, f"always {marks['median'][0]:g}", ha="center", transform=panel.transAxes)
         elif quantity.layout.size == 1:
             _curves(panel, fit, quantity, law, marks)
         else:
