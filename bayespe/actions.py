@@ -1,6 +1,7 @@
 """The Bayes action for one marginal: by the loss's formula, or by minimising the expected loss."""
 
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ from bayespe.errors import InputError
 from bayespe.laws.law import Law
 from bayespe.losses import Loss
 from bayespe.numbers import Array, Numbers, Status
-from bayespe.numerics.line import Line, ranks
+from bayespe.numerics.line import Line, finite_or, leaders, padded, ranks
 from bayespe.numerics.optimise.univariate import scan, zoom
 
 _SCORES = np.linspace(-7, 7, 561)
 _VALLEYS = 3
+#: A search that ends beyond this has followed a loss that falls without end.
+_RUNAWAY = 1e30
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +56,7 @@ def bayes_action(loss: Loss, law: Law, allowed: Allowed = Allowed()) -> Numbers:
 
 def _gain(loss: Loss, action: Array, other: Array) -> tuple[Any, ...]:
     """The arguments for the expected excess of one action's loss over another's, which may exist where neither does."""
-    action, other = np.nan_to_num(action, posinf=0, neginf=0), np.nan_to_num(other, posinf=0, neginf=0)
+    action, other = finite_or(action, 0), finite_or(other, 0)
 
     def excess(theta: Array, element: Array) -> Array:
         first, second = loss(theta, action[element]), loss(theta, other[element])
@@ -87,26 +90,15 @@ def _valleys(loss: Loss, law: Law, allowed: Allowed) -> tuple[Array, Array]:
         parts = np.array_split(np.arange(len(action)), 1 + len(action) // 2048)
         return -np.concatenate([loss(nodes[element[part]], action[part, None]) @ weights for part in parts])
 
-    ones = np.ones(law.size)
-    hints = np.hstack(
-        [nodes[:, 120:-120:4], law.centre()[:, None] + law.scale()[:, None] * [-100, -30, -10, -5, 5, 10, 30, 100]]
-    )
-    line = Line(
-        curve=curve,
-        lower=allowed.lower * ones,
-        upper=allowed.upper * ones,
-        discrete=allowed.integer,
-        hints=hints,
-        density=8 if law.size < 50 else 1,
-    )
-    peaks = scan(line, 2 * _VALLEYS)
-    width = np.ptp(peaks.x, axis=1)
-    peaks = zoom(line, peaks, 0.0)
-    order = np.lexsort((-peaks.value[:, 1], peaks.group))
-    rank = ranks(peaks.group[order], law.size)
-    order, rank = order[rank < _VALLEYS], rank[rank < _VALLEYS]
-    table = np.full((2, law.size, rank.max(initial=0) + 1), np.nan)
-    table[:, peaks.group[order], rank] = peaks.x[order, 1], width[order]
+    lower, upper = np.full(law.size, allowed.lower), np.full(law.size, allowed.upper)
+    beyond = law.centre()[:, None] + law.scale()[:, None] * [-100, -30, -10, -5, 5, 10, 30, 100]
+    hints, density = np.hstack([nodes[:, 120:-120:4], beyond]), 8 if law.size < 50 else 1
+    line = Line(curve=curve, lower=lower, upper=upper, discrete=allowed.integer, hints=hints, density=density)
+    coarse = scan(line, 2 * _VALLEYS)
+    peaks = zoom(line, coarse, 0.0)
+    order = leaders(peaks.value[:, 1], peaks.group, _VALLEYS)
+    table = padded(np.c_[peaks.x[:, 1], np.ptp(coarse.x, axis=1)][order], peaks.group[order], law.size)
+    table = np.moveaxis(table, 2, 0) if len(order) else np.full((2, law.size, 1), np.nan)
     # The scan's step is a measure of width wherever the action is on another scale than theta.
     inside = (table[0] >= nodes[:, :1]) & (table[0] <= nodes[:, -1:])
     return table[0], np.where(inside, np.minimum(law.scale()[:, None], 20 * table[1]), table[1])
@@ -114,24 +106,16 @@ def _valleys(loss: Loss, law: Law, allowed: Allowed) -> tuple[Array, Array]:
 
 def _minimised(loss: Loss, law: Law, allowed: Allowed) -> Numbers:
     starts, widths = _valleys(loss, law, allowed)
-    best = None
-    for start, width in zip(starts.T, widths.T, strict=True):
-        start, width = np.where(np.isnan(start), starts[:, 0], start), np.where(np.isnan(start), widths[:, 0], width)
-        found = (_stepped if allowed.integer else _descended)(
-            loss, law, np.nan_to_num(start), np.nan_to_num(width, nan=1.0), allowed
-        )
-        best = found if best is None else _better(loss, law, best, found)
-    assert best is not None
+    lost, refine = np.isnan(starts[:, 0]), _stepped if allowed.integer else _descended
+    # An element with fewer valleys repeats its first.
+    starts, widths = finite_or(starts, finite_or(starts[:, :1], 0)), finite_or(widths, finite_or(widths[:, :1], 1))
+    found = (refine(loss, law, start, width, allowed) for start, width in zip(starts.T, widths.T, strict=True))
+    best = reduce(partial(_better, loss, law), found)
     # With a convex loss the action that minimises differences stands even if the loss itself is infinite.
     total = loss.expected(law, np.nan_to_num(best.value))
-    hopeless = (~np.isfinite(total.value) & (not loss.convex)) | np.isnan(starts[:, 0])
-    best = best.without(np.abs(best.value) > 1e30, Status.UNBOUNDED)
-    return best.where(
-        hopeless,
-        Numbers.of(
-            np.full(law.size, np.nan), status=np.where(np.isnan(starts[:, 0]), Status.INFINITE.code, total.code)
-        ),
-    )
+    hopeless = ~np.isfinite(total.value) & (not loss.convex)
+    best = best.without(np.abs(best.value) > _RUNAWAY, Status.UNBOUNDED)
+    return best.where(hopeless, Numbers.of(np.nan * best.value, status=total.code)).without(lost, Status.INFINITE)
 
 
 def _stepped(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowed) -> Numbers:
@@ -154,10 +138,8 @@ def _descended(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowe
         wanted = start[element] + z * width[element]
         action[element] = allowed.clip(wanted)
         # Beyond the bounds it rises, so that a minimum on one is bracketed like any other.
-        return (
-            np.nan_to_num(law.rough(*_gain(loss, action, start))[element], nan=1e300, posinf=1e300)
-            + np.abs(wanted - action[element]) / width[element]
-        )
+        gain = np.nan_to_num(law.rough(*_gain(loss, action, start))[element], nan=1e300, posinf=1e300)
+        return gain + np.abs(wanted - action[element]) / width[element]
 
     def each(z: Array, element: Array) -> Array:
         rank, values = ranks(element.astype(int).ravel(), law.size).reshape(z.shape), np.empty(z.shape)
@@ -170,7 +152,7 @@ def _descended(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowe
     found = elementwise.find_minimum(
         each, bracket.bracket, args=everyone, tolerances={"xatol": 1e-7, "xrtol": 0, "fatol": 0, "frtol": 0}, maxiter=60
     )
-    action = allowed.clip(start + np.where(np.isfinite(found.x), found.x, 0) * width)
+    action = allowed.clip(start + finite_or(found.x, 0) * width)
     for bound in (allowed.lower, allowed.upper):
         action = np.where(np.abs(action - bound) < 1e-5 * width, bound, action)
     # The error of the slope over the curvature, at a step that grows to match the error itself.

@@ -81,9 +81,8 @@ class Loss(ABC):
 
 
 def _check_field(loss: Loss, field: str, wanted: str, holds: Callable[[Array], Any]) -> None:
-    object.__setattr__(
-        loss, field, number(f"The {field} of {type(loss).__name__}", getattr(loss, field), wanted, holds)
-    )
+    checked = number(f"The {field} of {type(loss).__name__}", getattr(loss, field), wanted, holds)
+    object.__setattr__(loss, field, checked)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,11 +97,8 @@ class Squared(Loss):
 
     def expected(self, law: Law, action: Array) -> Numbers:
         sd, mean = law.sd(), law.mean()
-        return Numbers.of(
-            sd.value**2 + (action - mean.value) ** 2,
-            2 * (sd.value * sd.error + np.abs(action - mean.value) * mean.error),
-            sd.code,
-        )
+        bias = np.abs(action - mean.value)
+        return Numbers.of(sd.value**2 + bias**2, 2 * (sd.value * sd.error + bias * mean.error), sd.code)
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,12 +188,11 @@ class Linex(Loss):
         return Numbers.of(value, abs(self.c) * (best.error + mean.error), np.maximum(best.code, mean.code))
 
 
-@np.errstate(all="ignore")
 def _ratio(top: Numbers, bottom: Numbers) -> Numbers:
-    value = top.value / bottom.value
-    found = Numbers.of(
-        value, (top.error + np.abs(value) * bottom.error) / np.abs(bottom.value), np.maximum(top.code, bottom.code)
-    )
+    with np.errstate(all="ignore"):  # Either may be zero or infinite.
+        value = top.value / bottom.value
+        error = (top.error + np.abs(value) * bottom.error) / np.abs(bottom.value)
+    found = Numbers.of(value, error, np.maximum(top.code, bottom.code))
     return found.without(np.isinf(top.value) | np.isinf(bottom.value), Status.INFINITE)
 
 
@@ -253,9 +248,8 @@ class Stein(Loss):
         return action / theta - np.log(action / theta) - 1
 
     def action(self, law: Law) -> Numbers:
-        return _ratio(
-            Numbers.of(np.ones(law.size)), law.expect(lambda theta, element: np.where(theta < 0, np.nan, 1 / theta))
-        )
+        inverse = law.expect(lambda theta, element: np.where(theta < 0, np.nan, 1 / theta))
+        return _ratio(Numbers.of(np.ones(law.size)), inverse)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from scipy import special
 from bayespe import losses
 from bayespe.decision.rules import apply_rule, is_sampled
 from bayespe.decision.statistic import Statistic, find_statistic
-from bayespe.estimates.quantity import of_model
+from bayespe.estimates.quantity import count_of, of_model
 from bayespe.laws.joint import Points
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
@@ -20,6 +20,10 @@ from bayespe.pipeline.batches.tasks import Portable, run_tasks
 from bayespe.solvers.prior import draw_data, draw_prior, prior_of
 from bayespe.solvers.quadrature import MANY
 from bayespe.solvers.solution import Exact
+
+#: The Pareto shape above which simulated losses have no usable mean. Squared errors are skewed even where they have
+#: every moment, so this is more lenient than the limit for draws.
+_HEAVIEST_TAIL = 0.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,11 +141,7 @@ def _losses(job: Portable, points: Points | None, count: int, seed: tuple[int, i
     """Each rule's loss on simulated data sets, and the sum of its errors. The seed alone fixes the random numbers."""
     spec, (rules, loss, names) = job.spec, job.extras
     rng = np.random.default_rng(seed)
-    points = (
-        draw_prior(spec, count, rng)
-        if points is None
-        else {name: np.repeat(x, count, axis=1) for name, x in points.items()}
-    )
+    points = {k: np.repeat(x, count, axis=1) for k, x in points.items()} if points else draw_prior(spec, count, rng)
     data, truth = draw_data(spec, points, rng, count), _truth(spec, names, points)
     actions = np.stack([apply_rule(spec, rule, loss, names, data, int(rng.integers(2**31))) for rule in rules.values()])
     with np.errstate(all="ignore"):
@@ -158,15 +158,9 @@ def simulated(problem: Problem, points: Points | None, seed: int, simulations: i
         simulations = (
             200 if any(is_sampled(spec, rule) for rule in built_in) else 40_000 if closed else 4000 if small else 1000
         )
-        simulations //= 1 if points is None else int(np.clip(next(iter(points.values())).shape[1] / 10, 1, 10))
+        simulations //= int(np.clip(count_of(points or {}) / 10, 1, 10))
         simulations = max(200, min(simulations, 4 * 10**7 // sum(spec.evaluate(f.logp).size for f in spec.observed)))
-    grid = (
-        [None]
-        if points is None
-        else [
-            {name: x[:, i : i + 1] for name, x in points.items()} for i in range(next(iter(points.values())).shape[1])
-        ]
-    )
+    grid = [points and {k: x[:, i : i + 1] for k, x in points.items()} for i in range(count_of(points or {}))]
     counts = [len(part) for part in np.array_split(range(simulations), 4)]
     job = Portable(problem.model, problem.data, (problem.rules, problem.loss, problem.names), spec)
     tasks = [(job, point, count, (seed, part)) for point in grid for part, count in enumerate(counts)]
@@ -176,7 +170,7 @@ def simulated(problem: Problem, points: Points | None, seed: int, simulations: i
     for point in range(len(grid)):
         own, offsets = zip(*(done[4 * point + part] for part in range(4)), strict=True)
         x = np.concatenate(own, axis=1)
-        heavy = chains.tail_shape(np.nan_to_num(x, posinf=0)) > 0.8
+        heavy = chains.tail_shape(np.nan_to_num(x, posinf=0)) > _HEAVIEST_TAIL
         value[:, point], error[:, point] = np.where(heavy, np.nan, x.mean(axis=1)), x.std(axis=1) / np.sqrt(simulations)
         bias[:, point], paired[..., point] = (
             _length(np.sum(offsets, axis=0) / simulations),

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg, special
 from scipy.interpolate import PchipInterpolator
+from scipy.optimize import elementwise
 
 from bayespe import losses
 from bayespe.arguments import Bounds, Data, Model, ends, one_of, probability, real_array, refusal
@@ -22,6 +23,7 @@ from bayespe.errors import InputError, ModelError, Unavailable
 from bayespe.model.read import read
 from bayespe.model.support import find_support
 from bayespe.numbers import Array
+from bayespe.numerics.line import finite_or
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -150,10 +152,8 @@ def minimax(
             f"the range. Check that all of ({low}, {high}) is valid for it, or narrow the bounds."
         )
     nodes, dense = coarse[0], np.interp(np.linspace(0, 1, 4 * _GRID - 3), np.linspace(0, 1, _GRID), theta)
-    chance, dense_chance = (
-        statistic.density(nodes, theta[:, None]) * coarse[1],
-        statistic.density(fine[0], dense[:, None]) * fine[1],
-    )
+    chance = statistic.density(nodes, theta[:, None]) * coarse[1]
+    dense_chance = statistic.density(fine[0], dense[:, None]) * fine[1]
     if not np.isfinite(chance).all():
         raise InputError(f"Not all of ({low}, {high}) is a valid value of '{name}'.")
     actions = _best_actions(loss, theta, chance / _GRID, low, high)[0]
@@ -202,20 +202,19 @@ def _priors(theta: Array, weights: Array) -> list[tuple[Array, Array]]:
 
 
 def _best_actions(loss: losses.Loss, theta: Array, joint: Array, low: float, high: float) -> tuple[Array, float]:
-    """For each node the Bayes action, by a scan and golden sections; and the Bayes risk."""
+    """For each node the Bayes action, by a scan and a search about its best point; and the Bayes risk."""
 
-    def expected(actions: Array) -> Array:
-        return _weighted(joint, loss(theta[:, None], actions)).sum(axis=0)
+    def expected(actions: Array, node: Array) -> Array:
+        return _weighted(joint[:, node.astype(int)], loss(theta[:, None], actions)).sum(axis=0)
 
-    grid = np.union1d(np.linspace(low, high, 129), theta)
+    near = 1e-7 * (high - low)
+    grid, nodes = np.union1d(np.linspace(low, high, 129), [*theta, low + near, high - near]), np.arange(joint.shape[1])
     best = np.nan_to_num(joint.T @ np.nan_to_num(loss(theta[:, None], grid), nan=1e300, posinf=1e300)).argmin(axis=1)
-    left, right = grid[np.maximum(best - 1, 0)], grid[np.minimum(best + 1, len(grid) - 1)]
-    for _ in range(14):
-        a, b = left + 0.45 * (right - left), left + 0.55 * (right - left)
-        falls = expected(b) < expected(a)
-        left, right = np.where(falls, a, left), np.where(falls, right, b)
-    actions = np.where(expected(grid[best]) < expected((left + right) / 2), grid[best], (left + right) / 2)
-    return actions, float(expected(actions).sum())
+    # A best point at an end has no bracket, and stands.
+    bracket = grid[(best + np.arange(-1, 2)[:, None]).clip(0, len(grid) - 1)]
+    found = elementwise.find_minimum(expected, tuple(bracket), args=(nodes,), tolerances={"xatol": near}, maxiter=25)
+    actions = finite_or(found.x, grid[best])
+    return actions, float(expected(actions, nodes).sum())
 
 
 def _soft_minimax(loss: losses.Loss, theta: Array, chance: Array, actions: Array, beta: float) -> tuple[Array, Array]:
@@ -227,21 +226,15 @@ def _soft_minimax(loss: losses.Loss, theta: Array, chance: Array, actions: Array
         used = weights > 1e-14
         w, p, x = weights[used], chance[used], theta[used, None]
         slopes = np.nan_to_num(_weighted(p, loss(x, actions + near) - loss(x, actions - near)) / (2 * near))
-        bends = (
-            w
-            @ np.nan_to_num(_weighted(p, loss(x, actions + wide) + loss(x, actions - wide) - 2 * loss(x, actions)))
-            / wide**2
-        )
+        second = loss(x, actions + wide) + loss(x, actions - wide) - 2 * loss(x, actions)
+        bends = w @ np.nan_to_num(_weighted(p, second)) / wide**2
         gradient = w @ slopes
         # Where the loss is straight, a curvature that would carry the action across the range stands in.
         bends = np.maximum(bends, 0.02 * (w @ np.abs(slopes)) / np.ptp(theta)) + 1e-300
         spread = np.sqrt(beta * w)[:, None] * (slopes - gradient)
         scaled = spread / bends
-        step = (
-            scaled.T
-            @ linalg.solve(np.eye(len(w)) + scaled @ spread.T, scaled @ gradient, assume_a="gen", check_finite=False)
-            - gradient / bends
-        )
+        pull = linalg.solve(np.eye(len(w)) + scaled @ spread.T, scaled @ gradient, assume_a="gen", check_finite=False)
+        step = scaled.T @ pull - gradient / bends
         before = special.logsumexp(beta * risks)
         for size in 0.4 ** np.arange(14):
             trial = np.clip(actions + size * step, theta[0], theta[-1])

@@ -79,24 +79,16 @@ class Risk:
     @property
     def dominant(self) -> str | None:
         """The rule that dominates all the others, if one does."""
-        return next(
-            (
-                a
-                for a in self.rules
-                if len(self.rules) > 1 and all((a, b) in self.dominance for b in self.rules if b != a)
-            ),
-            None,
-        )
+        wins = [better for better, _ in self.dominance]
+        return next((rule for rule in wins if wins.count(rule) == len(self.rules) - 1), None)
 
     @property
     def table(self) -> "pd.DataFrame":
         """A row for each point, with each rule's risk and its error."""
         import pandas as pd
 
-        columns = {
-            name: x if x.ndim == 1 else np.linalg.norm(x.reshape(len(x), -1), axis=1) for name, x in self.at.items()
-        }
-        columns = {name if self.at[name].ndim == 1 else f"|{name}|": x for name, x in columns.items()}
+        columns = {name: x for name, x in self.at.items() if x.ndim == 1}
+        columns |= {f"|{k}|": np.linalg.norm(x.reshape(len(x), -1), axis=1) for k, x in self.at.items() if x.ndim > 1}
         for row, rule in enumerate(self.rules):
             for title, values in (("", self.value), (" error", self.error)):
                 columns[rule + title] = np.reshape(values, (len(self.rules), -1))[row]
@@ -284,9 +276,10 @@ def _grid(problem: Problem, at: Mapping[str, Any]) -> Points:
     return points
 
 
-@np.errstate(all="ignore")
 def _result(problem: Problem, curves: Curves, at: Mapping[str, Array], several: bool) -> Risk:
-    names, lead = tuple(problem.rules), curves.value - curves.value[:, None]
+    names = tuple(problem.rules)
+    with np.errstate(invalid="ignore", over="ignore"):  # Risks may be infinite.
+        lead, variance = curves.value - curves.value[:, None], np.maximum(curves.value - curves.bias**2, 0)
     margin = 3 * np.nan_to_num(curves.paired)
     beats = (lead >= -margin).all(axis=2) & (lead > margin).any(axis=2)
     notes = [
@@ -310,6 +303,6 @@ def _result(problem: Problem, curves: Curves, at: Mapping[str, Array], several: 
         method=curves.method,
         notes=tuple(notes),
         bias=shaped(curves.bias) if squared else None,
-        variance=shaped(np.maximum(curves.value - curves.bias**2, 0)) if squared else None,
+        variance=shaped(variance) if squared else None,
         dominance=tuple((names[a], names[b]) for a, b in np.argwhere(beats)),
     )

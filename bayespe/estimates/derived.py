@@ -36,12 +36,8 @@ def derived_law(exact: Exact, quantity: Quantity, *, may_sample: bool = True) ->
     if link is not None and (form := linear_form(exact.spec, exact.joints, link, link.shape)) is not None:
         centre, variance, nu = form
         fixed = variance == 0
-        return _stitched(
-            [
-                (fixed, Known(Numbers.of(centre[fixed]))),
-                (~fixed, student(centre[~fixed], np.sqrt(variance[~fixed]), nu[~fixed])),
-            ]
-        )
+        varying = student(centre[~fixed], np.sqrt(variance[~fixed]), nu[~fixed])
+        return _stitched([(fixed, Known(Numbers.of(centre[fixed]))), (~fixed, varying)])
     densities = {name: law for name in sorted(quantity.needs) if isinstance(law := laws.get(name), Density)}
     size = quantity.layout.size * exact.spec.batch
     source = np.full(size, _SEVERAL)
@@ -58,13 +54,8 @@ def derived_law(exact: Exact, quantity: Quantity, *, may_sample: bool = True) ->
         if not may_sample:
             return None
         sampled = _sampled(exact, quantity, rest)
-        if (
-            link is not None
-            and link.direct
-            and link.power == 1
-            and quantity.needs <= set(laws)
-            and isinstance(sampled, Replicates)
-        ):
+        affine = link is not None and link.direct and link.power == 1 and quantity.needs <= set(laws)
+        if link is not None and affine and isinstance(sampled, Replicates):
             offset, matrices = matrices_of(exact.spec, link, link.shape)
             means = {name: laws[name].mean() for name in matrices}
             value = offset + sum(matrix @ means[name].value for name, matrix in matrices.items())

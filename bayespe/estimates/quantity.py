@@ -14,6 +14,7 @@ from bayespe.labels import Layout, layout_of
 from bayespe.laws.joint import Points
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array, Numbers, Status
+from bayespe.numerics.line import finite_or
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -29,6 +30,10 @@ class Quantity:
     discrete: bool = False
 
 
+def count_of(points: Points) -> int:
+    return max((x.shape[1] for x in points.values()), default=1)
+
+
 def of_variable(name: str, layout: Layout, discrete: bool = False) -> Quantity:
     return Quantity(
         layout=layout, needs=frozenset({name}), compute=lambda points: points[name], variable=name, discrete=discrete
@@ -40,22 +45,17 @@ def of_model(spec: Spec) -> dict[str, Quantity]:
 
     def deterministic(name: str, node: Node) -> Quantity:
         def compute(points: Points) -> Array:
-            count = max((x.shape[1] for x in points.values()), default=1)
             values = spec.run([node], {name: points[name].astype(spec.node(name).dtype) for name in node.free})[0]
-            return np.broadcast_to(values, (len(values), count))
+            return np.broadcast_to(values, (len(values), count_of(points)))
 
         return Quantity(
             layout=layout_of(spec, name), needs=node.free, compute=compute, node=node, discrete=node.dtype != "float64"
         )
 
-    found = {
-        name: of_variable(name, layout_of(spec, name), parameter.discrete)
-        for name, parameter in spec.parameters.items()
-    }
+    found = {name: of_variable(name, layout_of(spec, name), own.discrete) for name, own in spec.parameters.items()}
     return found | {name: deterministic(name, node) for name, node in spec.deterministics.items()}
 
 
-@np.errstate(all="ignore")
 def at_point(quantity: Quantity, point: Mapping[str, Numbers], known: Mapping[str, Quantity]) -> Numbers:
     """The quantity at an estimate of the free variables. It is withheld where it depends on one that is."""
     if quantity.variable in point:
@@ -68,10 +68,11 @@ def at_point(quantity: Quantity, point: Mapping[str, Numbers], known: Mapping[st
         points[name] = np.where(
             np.isnan(found.value[:, None]), [0, 0, 0, 1 + 0.37 * number], found.value[:, None] + moves
         )
-    values = quantity.compute(points) * np.ones(4)
+    with np.errstate(all="ignore"):  # The stand-ins may lie outside the domain.
+        values = quantity.compute(points) * np.ones(4)
+        error = finite_or(np.abs(values[:, :3] - values[:, :1]), 0).max(axis=1)
     code = max((found.status.code for found in used.values()), default=Status.INTERIOR.code)
     lost = (code > Status.BOUNDARY.code) & ((values[:, 0] != values[:, 3]) | quantity.discrete)
-    error = np.nan_to_num(np.abs(values[:, :3] - values[:, :1]), posinf=0).max(axis=1)
     return Numbers.of(
         np.where(lost, np.nan, values[:, 0]), error, np.where(lost, code, min(code, Status.BOUNDARY.code))
     )
@@ -90,11 +91,8 @@ def arguments_of(
         # Such as float and max, which can be called with nothing, but are not meant as constants.
         required = [p.name for p in parameters[:1] if p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL)]
     for argument in required:
-        matches = (
-            [argument]
-            if argument in known
-            else [n for n in known if argument in (n.rpartition("::")[2], n.replace("::", "__"))]
-        )
+        nested = [name for name in known if argument in (name.rpartition("::")[2], name.replace("::", "__"))]
+        matches = [argument] if argument in known else nested
         if len(matches) != 1 and not (only and len(required) == 1):
             raise InputError(
                 f"{label} takes '{argument}', but the variables are: {', '.join(known)}. Name its arguments after "
@@ -155,9 +153,7 @@ def of_function(
         return Quantity(
             layout=Layout.plain(label, value.shape),
             needs=frozenset(),
-            compute=lambda points: np.repeat(
-                value.reshape(-1, 1), max((x.shape[1] for x in points.values()), default=1), axis=1
-            ),
+            compute=lambda points: np.repeat(value.reshape(-1, 1), count_of(points), axis=1),
         )
     needs = frozenset().union(*(known[name].needs for name in names.values()))
 

@@ -54,11 +54,8 @@ class Controls:
         z, g = self.z, self.g
         dim, count = z.shape
         most = min(count // _DRAWS_PER_TERM, 600, max(6 * 10**7 // count, 2 * dim))
-        pairs = (
-            list(combinations_with_replacement(range(dim), 2))
-            if dim * (dim + 3) // 2 <= most
-            else [(i, i) for i in range(dim)]
-        )
+        full = dim * (dim + 3) // 2 <= most
+        pairs = list(combinations_with_replacement(range(dim), 2)) if full else [(i, i) for i in range(dim)]
         cubic = special.comb(dim + 3, 3) <= most * 0.6 and chains.tail_shape(z).max() < 0.25
         triples = list(combinations_with_replacement(range(dim), 3)) if cubic else []
         second = {(i, j): z[i] * g[j] + z[j] * g[i] + 2 * (i == j) for i, j in pairs} if cubic else {}
@@ -88,18 +85,18 @@ class Controls:
         whole = grams.sum(axis=0)
         return np.linalg.inv(whole + 1e-6 * np.diag(np.diag(whole)) - grams)
 
+    def _by_fold(self, coefficients: Array, terms: Array) -> Array:
+        """The combination of the terms at each draw, with the coefficients of its fold."""
+        folds = zip(self._parts, coefficients.astype(np.float32), strict=True)
+        return np.concatenate([own @ terms[:, part] for part, own in folds], axis=-1)
+
     def _adjust(self, values: Array) -> Array:
         """Subtract the terms, with coefficients fitted on the other folds, so that the errors are not flattered."""
         (terms, sums), scale = self._terms, np.abs(values).max(axis=1, keepdims=True) + 1e-300
         scaled = (values / scale).astype(np.float32)
         products = np.array([terms[:, part] @ scaled[:, part].T for part in self._parts], float)
         coefficients = self._inverses @ (products.sum(axis=0) - products)
-        fitted = np.hstack(
-            [
-                own[1:].T.astype(np.float32) @ terms[1:, part]
-                for part, own in zip(self._parts, coefficients, strict=True)
-            ]
-        )
+        fitted = self._by_fold(coefficients[:, 1:].mT, terms[1:])
         exact_mean = np.einsum("tf,fte->e", sums, coefficients) / values.shape[1]
         return values - scale * (fitted + (exact_mean - fitted.mean(axis=1, dtype=float))[:, None])
 
@@ -108,23 +105,14 @@ class Controls:
         """The adjusted mean is linear in the values, with these weights."""
         terms, sums = self._terms
         pulls = (self._inverses @ sums.T[..., None])[..., 0]
-        return (
-            1
-            - np.concatenate(
-                [
-                    (pulls.sum(axis=0) - own).astype(np.float32) @ terms[:, part]
-                    for part, own in zip(self._parts, pulls, strict=True)
-                ]
-            ).astype(float)
-        ) / terms.shape[1]
+        return (1 - self._by_fold(pulls.sum(axis=0) - pulls, terms).astype(float)) / terms.shape[1]
 
     def _error(self, adjusted: Array) -> Array:
         return _CAUTION * chains.standard_error(adjusted.reshape(-1, *self.shape))
 
     def adjusted_mean(self, values: Array) -> Array:
-        return (flat := values.reshape(len(values), -1)).mean(axis=1) + (
-            flat - flat.mean(axis=1, keepdims=True)
-        ) @ self._weights
+        flat = values.reshape(len(values), -1)
+        return flat.mean(axis=1) + (flat - flat.mean(axis=1, keepdims=True)) @ self._weights
 
     def average(self, values: Array) -> tuple[Array, Array]:
         flat = values.reshape(len(values), -1)
@@ -146,12 +134,8 @@ class Controls:
             cut = _crossing(flat, u, below, threshold)[:, None]
             cut[~aligned, 0] = _edge(u[~aligned], below[~aligned])
             under, share = u <= cut, special.ndtr(cut)
-            field = (
-                np.sqrt(np.pi / 2)
-                * special.erfcx(np.where(under, -u, u) / np.sqrt(2))
-                * np.where(under, 1 - share, share)
-            )
-            term = under - share + field * (u + pull)
+            mills_ratio = np.sqrt(np.pi / 2) * special.erfcx(np.where(under, -u, u) / np.sqrt(2))
+            term = under - share + mills_ratio * np.where(under, 1 - share, share) * (u + pull)
             if attempt == 0:
                 indicator, own = np.split(self._adjust(np.concatenate([below - q, term])), 2)
                 own -= own.mean(axis=1, keepdims=True)
@@ -167,10 +151,8 @@ class Controls:
         steps = np.diff(self.scaled[:, :: max(1, flat.shape[1] // 64)][:, order], axis=2)
         sign = (steps >= 0).all(axis=2) * 1.0 - (steps <= 0).all(axis=2)
         scores = np.clip(flat, *np.quantile(flat, [0.02, 0.98], axis=1, keepdims=True))
-        aligned = sign.any(axis=0)
-        direction = np.where(
-            aligned[:, None], sign.T @ self.root, (scores - scores.mean(axis=1, keepdims=True)) @ self.z.T
-        )
+        aligned, slopes = sign.any(axis=0), (scores - scores.mean(axis=1, keepdims=True)) @ self.z.T
+        direction = np.where(aligned[:, None], sign.T @ self.root, slopes)
         return direction / np.linalg.norm(direction, axis=1, keepdims=True), aligned
 
 

@@ -73,24 +73,23 @@ class Density(Law):
         rough = (integral.relative_error > _WORST_ERROR + 8 * self.table.grain) & np.isfinite(value)
         return Numbers.of(value, error).without(rough, Status.NOT_CONVERGED)
 
-    @np.errstate(all="ignore")
     def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
         def weight(x: Array, element: Array) -> tuple[Array, Array]:
             values = np.broadcast_to(np.asarray(g(x, element), float), np.broadcast_shapes(x.shape, element.shape))
             return np.log(np.abs(values)), np.sign(np.nan_to_num(values))
 
         integral = self.table.integral(weight, breaks)
-        scale = np.exp(integral.shift)
-        error = integral.error + integral.size * (self.table.error + self.error)
-        return self._checked(integral.value * scale, error * scale, integral)
+        with np.errstate(over="ignore", invalid="ignore"):  # The integral may be infinite.
+            scale = np.exp(integral.shift)
+            error = integral.error + integral.size * (self.table.error + self.error)
+            return self._checked(integral.value * scale, error * scale, integral)
 
-    @np.errstate(all="ignore")
     def log_expect(self, log_g: Function) -> Numbers:
         integral = self.table.integral(lambda x, element: (log_g(x, element), np.ones(1)))
         error = integral.relative_error + self.table.error + self.error
-        return self._checked(integral.shift + np.log(integral.value), error, integral)
+        with np.errstate(divide="ignore", invalid="ignore"):  # The integral may be zero.
+            return self._checked(integral.shift + np.log(integral.value), error, integral)
 
-    @np.errstate(all="ignore")
     def quantile(self, q: float) -> Numbers:
         doubt = (self.table.error + self.error + 1e-15)[:, None]
         low, value, high = self.ppf(np.clip(q + doubt * [-1, 0, 1], 0, 1), self.rows).T
@@ -100,6 +99,20 @@ class Density(Law):
         if not self.line.costly:
             return maximise(replace(self.line, hints=self.table.peaks))
         return maximise(replace(self.line, curve=self.table.logpdf, hints=self.table.edges, density=0))
+
+
+def _scattered(method: str) -> Any:
+    """The method of a Scattered that hands each point to the part that has its element."""
+
+    def dispatch(self: "Scattered", x: Array, element: Array) -> Array:
+        x, element = np.broadcast_arrays(x, element)
+        result, position, first = np.empty(x.shape), self.order[element], 0
+        for _, law in self.parts:
+            own = (position >= first) & (position < first + law.size)
+            result[own], first = getattr(law, method)(x[own], position[own] - first), first + law.size
+        return result
+
+    return dispatch
 
 
 class Scattered(Stitched, Density):
@@ -112,27 +125,7 @@ class Scattered(Stitched, Density):
         in_order = len(parts) == 1 and (np.diff(parts[0][0]) > 0).all()
         return parts[0][1] if in_order else Scattered(parts)
 
-    def _dispatch(self, method: str, x: Array, element: Array) -> Array:
-        x, element = np.broadcast_arrays(x, element)
-        result = np.empty(x.shape)
-        for places, law in self.parts:
-            local = np.full(self.size, -1)
-            local[places] = np.arange(law.size)
-            own = local[element] >= 0
-            result[own] = getattr(law, method)(x[own], local[element[own]])
-        return result
-
-    def logpdf(self, x: Array, element: Array) -> Array:
-        return self._dispatch("logpdf", x, element)
-
-    def cdf(self, x: Array, element: Array) -> Array:
-        return self._dispatch("cdf", x, element)
-
-    def ppf(self, q: Array, element: Array) -> Array:
-        return self._dispatch("ppf", q, element)
-
-    def draw(self, u: Array, element: Array) -> Array:
-        return self._dispatch("draw", u, element)
+    logpdf, cdf, ppf, draw = (_scattered(method) for method in ("logpdf", "cdf", "ppf", "draw"))
 
     def bounds(self) -> Any:
         return tuple(np.concatenate([law.bounds() for _, law in self.parts], axis=1)[:, self.order])

@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
-import scipy
 
 from bayespe.laws.controls import Controls
 from bayespe.laws.law import Function, Law
 from bayespe.numbers import Array, Numbers, Status, is_constant
 from bayespe.numerics import chains
+from bayespe.numerics.smoothing import kernel_density
 
 #: A mean exists for Pareto shapes below 1 and has a standard error below 0.5. The estimate from 4000 draws is good
 #: to about 0.14, so this lets very few infinite means through, and keeps LogNormal-like tails.
 HEAVIEST_TAIL = 0.6
+#: With fewer draws than this beyond a quantile, its error cannot be estimated.
+_FEWEST_BEYOND = 5
 
 
 class Draws(Law):
@@ -47,29 +49,19 @@ class Draws(Law):
     def _tail_shape(self, values: Array) -> Array:
         return chains.tail_shape(values)
 
+    def _applied(self, g: Function) -> Iterator[Array]:
+        return (np.broadcast_to(np.asarray(g(x, rows[:, None, None]), float), x.shape) for x, rows in self._parts())
+
     @np.errstate(all="ignore")
     def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
-        return Numbers.join(
-            [
-                self._judged(np.broadcast_to(np.asarray(g(x, rows[:, None, None]), float), x.shape))
-                for x, rows in self._parts()
-            ]
-        )
+        return Numbers.join([self._judged(values) for values in self._applied(g)])
 
     @np.errstate(all="ignore")
     def rough(self, g: Function, breaks: Array | None = None) -> Array:
-        return np.concatenate(
-            [self._plain(np.broadcast_to(g(x, rows[:, None, None]), x.shape) * 1.0) for x, rows in self._parts()]
-        )
+        return np.concatenate([self._plain(values) for values in self._applied(g)])
 
     def _plain(self, values: Array) -> Array:
         return (values if self.weights is None else values * self.weights).mean(axis=(1, 2))
-
-    @np.errstate(all="ignore")
-    def log_expect(self, log_g: Function) -> Numbers:
-        top = np.concatenate([log_g(x, rows[:, None, None]).max(axis=(1, 2)) for x, rows in self._parts()])
-        found = self.expect(lambda x, element: np.exp(log_g(x, element) - top[element]))
-        return Numbers.of(top + np.log(found.value), found.error / found.value, found.code)
 
     @cached_property
     def _sorted(self) -> tuple[Array, Array | None]:
@@ -98,7 +90,7 @@ class Draws(Law):
         low, high = self.spread(q + 3 * doubt[:, None] * [-1, 1]).T
         found = Numbers.of(value, (high - low) / (3 if self.discrete else 6))
         found = found.without(np.isnan(self._sorted[0][:, -1]), Status.UNDEFINED)
-        return found.without(np.full(self.size, min(q, 1 - q) * count < 5), Status.NOT_CONVERGED)
+        return found.without(np.full(self.size, min(q, 1 - q) * count < _FEWEST_BEYOND), Status.NOT_CONVERGED)
 
     def mode(self) -> Numbers:
         """From a kernel density. The error covers the spread over runs and the change with the bandwidth."""
@@ -125,11 +117,8 @@ class Draws(Law):
         bandwidth = 0.8 * scale * values.size ** (-1 / 7)
 
         def peaks(counts: Array, bandwidth: float) -> Array:
-            smooth, cover = (
-                scipy.ndimage.gaussian_filter1d(x, bandwidth / (edges[1] - edges[0]), mode="constant")
-                for x in (counts * 1.0, np.ones(2048))
-            )
-            return ((edges[1:] + edges[:-1]) / 2)[(smooth / cover).argmax(axis=-1)]
+            smooth = kernel_density(counts, bandwidth / (edges[1] - edges[0]))
+            return ((edges[1:] + edges[:-1]) / 2)[smooth.argmax(axis=-1)]
 
         value, wider = peaks(counts.sum(axis=0), bandwidth), peaks(counts.sum(axis=0), 1.5 * bandwidth)
         scatter = np.sqrt(((peaks(counts, bandwidth) - value) ** 2).mean() / len(counts))
@@ -163,11 +152,9 @@ class Chains(Draws):
         self.controls = controls
 
     def _plain(self, values: Array) -> Array:
-        return (
-            super()._plain(values)
-            if self.controls is None or not np.isfinite(values).all()
-            else self.controls.adjusted_mean(values)
-        )
+        if self.controls is None or not np.isfinite(values).all():
+            return super()._plain(values)
+        return self.controls.adjusted_mean(values)
 
     def _average(self, values: Array) -> tuple[Array, Array]:
         mean, error = values.mean(axis=(1, 2)), chains.standard_error(values)
@@ -184,8 +171,6 @@ class Chains(Draws):
             return plain
         step = min(0.05, q / 2, (1 - q) / 2)
         slope = np.diff(self.spread(np.array([q - step, q + step])))[:, 0] / (2 * step)
-        found = Numbers.join(
-            [self.controls.quantile(x, q, plain.value[rows], slope[rows]) for x, rows in self._parts()]
-        )
+        found = Numbers.join([self.controls.quantile(x, q, plain.value[at], slope[at]) for x, at in self._parts()])
         better = (found.error < plain.error) & (np.abs(found.value - plain.value) < 5 * plain.error)
         return plain.where(better, found)

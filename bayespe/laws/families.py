@@ -1,6 +1,6 @@
 """Named families, by formula. Parameters are flat arrays with an entry for each element."""
 
-from abc import abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -24,8 +24,18 @@ def _number(values: Array) -> str:
 
 
 class NamedDensity(Density):
+    """A subclass declares its support and its formulas, which take any point and then the parameters."""
+
     name: str
     error = 0.0
+    lower: Any = -np.inf
+    upper: Any = np.inf
+    _logpdf: Callable[..., Array]
+    _cdf: Callable[..., Array]
+    _ppf: Callable[..., Array]
+    _mean: Callable[..., Array]
+    _sd: Callable[..., Array]
+    _mode: Callable[..., Array]
 
     def __init__(self, **parameters: Any) -> None:
         arrays = np.broadcast_arrays(*(np.asarray(value, float) for value in parameters.values()))
@@ -43,67 +53,46 @@ class NamedDensity(Density):
 
     @cached_property
     def line(self) -> Line:  # type: ignore[override]
-        lower, upper = self.bounds()
-        return Line(
-            curve=self.logpdf, lower=lower, upper=upper, hints=self.spread(np.array([0.16, 0.5, 0.84])), density=0
-        )
+        (lower, upper), hints = self.bounds(), self.spread(np.array([0.16, 0.5, 0.84]))
+        return Line(curve=self.logpdf, lower=lower, upper=upper, hints=hints, density=0)
 
     def centre(self) -> Array:
         return Law.centre(self)
 
-    @np.errstate(all="ignore")
-    def mean(self) -> Numbers:
-        return _exact(self._mean(*self.at()))
+    def _formula(self, formula: Callable[..., Array], *x: Array, element: Any = slice(None)) -> Array:
+        # A formula reaches its limits through infinities, and np.where computes the branch that it does not take.
+        with np.errstate(all="ignore"):
+            return formula(*x, *self.at(element))
 
-    @np.errstate(all="ignore")
+    def mean(self) -> Numbers:
+        return _exact(self._formula(self._mean))
+
     def sd(self) -> Numbers:
-        return _exact(self._sd(*self.at()))
+        return _exact(self._formula(self._sd))
 
     def quantile(self, q: float) -> Numbers:
-        return _exact(self.ppf(np.asarray(q), np.arange(self.size)))
+        return _exact(self._formula(self._ppf, np.asarray(q)))
 
-    @np.errstate(all="ignore")
     def mode(self) -> Numbers:
-        mode, (lower, upper) = self._mode(*self.at()), self.bounds()
+        mode, (lower, upper) = self._formula(self._mode), self.bounds()
         code = np.where((mode == lower) | (mode == upper), Status.BOUNDARY.code, Status.INTERIOR.code)
         return Numbers.of(mode, status=np.where(np.isnan(mode), Status.NOT_UNIQUE.code, code))
 
-    @np.errstate(all="ignore")
     def logpdf(self, x: Array, element: Array) -> Array:
-        lower, upper = self.bounds()
-        return np.where((x < lower[element]) | (x > upper[element]), -np.inf, self._logpdf(x, *self.at(element)))
+        lower, upper = (bound[element] for bound in self.bounds())
+        return np.where((x < lower) | (x > upper), -np.inf, self._formula(self._logpdf, x, element=element))
 
-    @np.errstate(all="ignore")
     def cdf(self, x: Array, element: Array) -> Array:
-        lower, upper = self.bounds()
-        return self._cdf(np.clip(x, lower[element], upper[element]), *self.at(element))
+        return self._formula(self._cdf, np.clip(x, *(bound[element] for bound in self.bounds())), element=element)
 
-    @np.errstate(all="ignore")
     def ppf(self, q: Array, element: Array) -> Array:
-        return self._ppf(q, *self.at(element))
+        return self._formula(self._ppf, q, element=element)
 
     def draw(self, u: Array, element: Array) -> Array:
         return self.ppf(u, element)
 
     def bounds(self) -> tuple[Array, Array]:
-        lower, upper = self._support(*self.at())
-        return np.broadcast_to(lower, self.size), np.broadcast_to(upper, self.size)
-
-    def _support(self, *parameters: Any) -> tuple[Any, Any]:
-        return -np.inf, np.inf
-
-    @abstractmethod
-    def _logpdf(self, *args: Any, **kwargs: Any) -> Array: ...
-    @abstractmethod
-    def _cdf(self, *args: Any, **kwargs: Any) -> Array: ...
-    @abstractmethod
-    def _ppf(self, *args: Any, **kwargs: Any) -> Array: ...
-    @abstractmethod
-    def _mean(self, *args: Any, **kwargs: Any) -> Array: ...
-    @abstractmethod
-    def _sd(self, *args: Any, **kwargs: Any) -> Array: ...
-    @abstractmethod
-    def _mode(self, *args: Any, **kwargs: Any) -> Array: ...
+        return np.broadcast_to(self.lower, self.size), np.broadcast_to(self.upper, self.size)
 
 
 def _exact(values: Array) -> Numbers:
@@ -141,11 +130,8 @@ class StudentT(NamedDensity):
         super().__init__(nu=nu, mu=mu, sigma=sigma)
 
     def _logpdf(self, x: Array, nu: Array, mu: Array, sigma: Array) -> Array:
-        return (
-            -(nu + 1) / 2 * np.log1p(((x - mu) / sigma) ** 2 / nu)
-            - special.betaln(nu / 2, 0.5)
-            - np.log(sigma * nu**0.5)
-        )
+        log_normaliser = special.betaln(nu / 2, 0.5) + np.log(sigma * nu**0.5)
+        return -(nu + 1) / 2 * np.log1p(((x - mu) / sigma) ** 2 / nu) - log_normaliser
 
     def _cdf(self, x: Array, nu: Array, mu: Array, sigma: Array) -> Array:
         return special.stdtr(nu, (x - mu) / sigma)
@@ -168,7 +154,7 @@ class Gamma(NamedDensity):
 
     def __init__(self, *, shape: Any, rate: Any, power: float = 1.0) -> None:
         super().__init__(shape=shape, rate=rate)
-        self.power = power
+        self.power, self.lower = power, 0.0
         self.name = {1.0: "Gamma", -1.0: "InverseGamma"}.get(power, f"x**{power:g} ~ Gamma")
 
     def random(self, count: int, rng: np.random.Generator) -> Array:
@@ -177,9 +163,6 @@ class Gamma(NamedDensity):
 
     def shown(self) -> dict[str, Array]:
         return dict(zip(("shape", "scale" if self.power == -1 else "rate"), self.at(), strict=True))
-
-    def _support(self, *parameters: Any) -> tuple[Any, Any]:
-        return 0.0, np.inf
 
     def _logpdf(self, x: Array, shape: Array, rate: Array) -> Array:
         # Taken about the mode of the logarithm, so that a large shape costs no digits of the variation.
@@ -210,7 +193,7 @@ class Gamma(NamedDensity):
 
 
 class Beta(NamedDensity):
-    name = "Beta"
+    name, lower, upper = "Beta", 0.0, 1.0
 
     def __init__(self, *, alpha: Any, beta: Any) -> None:
         super().__init__(alpha=alpha, beta=beta)
@@ -218,9 +201,6 @@ class Beta(NamedDensity):
     def random(self, count: int, rng: np.random.Generator) -> Array:
         a, b = self.at(self.rows)
         return rng.beta(a, b, (self.size, count))
-
-    def _support(self, *parameters: Any) -> tuple[Any, Any]:
-        return 0.0, 1.0
 
     def _logpdf(self, x: Array, a: Array, b: Array) -> Array:
         return special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b)
@@ -247,9 +227,7 @@ class Pareto(NamedDensity):
 
     def __init__(self, *, alpha: Any, m: Any) -> None:
         super().__init__(alpha=alpha, m=m)
-
-    def _support(self, *parameters: Any) -> tuple[Any, Any]:
-        return parameters[1], np.inf
+        self.lower = self.parameters["m"]
 
     def _logpdf(self, x: Array, alpha: Array, m: Array) -> Array:
         return np.log(alpha / x) - alpha * np.log(x / m)

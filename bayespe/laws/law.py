@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bayespe.numbers import Array, Numbers
+from bayespe.numerics.line import finite_or
 
 #: ``g(x, element)``, for arrays that broadcast.
 type Function = Callable[[Array, Array], Array]
@@ -21,9 +22,12 @@ class Law(ABC):
     def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
         """E[g]. ``breaks`` has a row for each element, of points where g has a corner or a step."""
 
-    @abstractmethod
     def log_expect(self, log_g: Function) -> Numbers:
         """log E[exp(log_g)], without overflow."""
+        with np.errstate(all="ignore"):
+            top = log_g(self.spread(np.array([0, 0.5, 1])), np.arange(self.size)[:, None]).max(axis=1)
+            found = self.expect(lambda x, element: np.exp(log_g(x, element) - top[element]))
+            return Numbers.of(top + np.log(found.value), found.error / found.value, found.code)
 
     @abstractmethod
     def quantile(self, q: float) -> Numbers:
@@ -46,18 +50,17 @@ class Law(ABC):
         offset = self.expect(lambda x, element: x - centre[element])
         return Numbers.of(centre + offset.value, offset.error, offset.code)
 
-    @np.errstate(all="ignore")
     def sd(self) -> Numbers:
         mean = self.mean()
-        centre = np.where(np.isfinite(mean.value), mean.value, self.centre())
+        centre = finite_or(mean.value, self.centre())
         variance = self.expect(lambda x, element: (x - centre[element]) ** 2)
         sd = np.sqrt(np.maximum(variance.value, 0))
-        found = Numbers.of(sd, np.fmin(variance.error / (2 * sd), np.sqrt(variance.error)), variance.code)
-        return found.where(np.isnan(mean.value), mean)
+        error = variance.error / np.fmax(np.fmax(2 * sd, np.sqrt(variance.error)), 1e-300)
+        return Numbers.of(sd, error, variance.code).where(np.isnan(mean.value), mean)
 
     def centre(self) -> Array:
         """Some central value, to subtract before sums lose digits."""
-        return np.nan_to_num(self.spread(np.array([0.5]))[:, 0], posinf=0, neginf=0)
+        return finite_or(self.spread(np.array([0.5]))[:, 0], 0)
 
     def scale(self) -> Array:
         """A positive measure of width that exists whatever the tails: the sd, for a Normal."""
@@ -77,9 +80,12 @@ class Stitched(Law):
         return Numbers.join([ask(places, law) for places, law in self.parts])[self.order]
 
     def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
-        return self._gather(
-            lambda at, law: law.expect(lambda x, e: g(x, at[e]), None if breaks is None else breaks[at])
-        )
+        rows = np.empty((self.size, 0)) if breaks is None else breaks
+        return self._gather(lambda at, law: law.expect(lambda x, e: g(x, at[e]), rows[at]))
+
+    def rough(self, g: Function, breaks: Array | None = None) -> Array:
+        rows = np.empty((self.size, 0)) if breaks is None else breaks
+        return self._gather(lambda at, law: Numbers.of(law.rough(lambda x, e: g(x, at[e]), rows[at]))).value
 
     def log_expect(self, log_g: Function) -> Numbers:
         return self._gather(lambda at, law: law.log_expect(lambda x, e: log_g(x, at[e])))
@@ -109,12 +115,10 @@ class Known(Law):
     def __init__(self, numbers: Numbers) -> None:
         self.numbers, self.size = numbers, len(numbers.value)
 
-    def _of(self, values: Array) -> Numbers:
-        return Numbers.of(np.broadcast_to(values, self.size)).where(np.isnan(self.numbers.value), self.numbers)
-
-    @np.errstate(all="ignore")
     def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
-        return self._of(g(self.numbers.value, np.arange(self.size)))
+        with np.errstate(all="ignore"):  # The function is the user's.
+            values = np.broadcast_to(g(self.numbers.value, np.arange(self.size)), self.size)
+        return Numbers.of(values).where(np.isnan(self.numbers.value), self.numbers)
 
     def log_expect(self, log_g: Function) -> Numbers:
         return self.expect(log_g)

@@ -10,7 +10,7 @@ from bayespe.laws.density import Density
 from bayespe.laws.draws import Replicates
 from bayespe.laws.law import Function, Law
 from bayespe.numbers import Array, Numbers, Status
-from bayespe.numerics.line import Line, ranks
+from bayespe.numerics.line import Line, finite_or, ranks
 from bayespe.numerics.optimise.univariate import maximise
 
 
@@ -63,13 +63,11 @@ class Mapped(Law):
         """A stratified sample, for what a function that turns does not give directly."""
         strata = int(np.clip(2**20 // self.size, 256, 2**13))
         q = (np.arange(strata) + np.random.default_rng(0).random((16, strata))) / strata
-        return Replicates(
-            self.f(self.base.draw(q.ravel(), self.source[:, None]), self._rows).reshape(self.size, 16, strata),
-            discrete=self.discrete,
-        )
+        values = self.f(self.base.draw(q.ravel(), self.source[:, None]), self._rows)
+        return Replicates(values.reshape(self.size, 16, strata), discrete=self.discrete)
 
     def centre(self) -> Array:
-        return np.nan_to_num(self.f(self.base.centre()[self.source], self._rows[:, 0]), posinf=0, neginf=0)
+        return finite_or(self.f(self.base.centre()[self.source], self._rows[:, 0]), 0)
 
     def spread(self, q: Array) -> Array:
         direction = self._direction[:, None]
@@ -80,9 +78,9 @@ class Mapped(Law):
         lower, upper = (bound[self.source, None] for bound in self.base.bounds())
         points = np.clip(numbers.value[:, None] + np.nan_to_num(numbers.error)[:, None] * [-1, 0, 1], lower, upper)
         low, value, high = self.f(points, self._rows).T
-        return Numbers.of(value, np.nan_to_num(np.abs(high - low) / 2), numbers.code)
+        with np.errstate(invalid="ignore"):  # The function may be infinite.
+            return Numbers.of(value, np.nan_to_num(np.abs(high - low) / 2), numbers.code)
 
-    @np.errstate(all="ignore")
     def quantile(self, q: float) -> Numbers:
         falling = self.base.quantile(1 - q + 2e-12 * self.base.discrete)[self.source]
         found = self._carried(self.base.quantile(q)[self.source].where(self._direction < 0, falling))
@@ -99,9 +97,7 @@ class Mapped(Law):
         centre, scale = self.base.centre()[self.source], self.base.scale()[self.source]
 
         def curve(x: Array, output: Array) -> Array:
-            room = np.minimum(
-                np.minimum(x - lower[output], upper[output] - x), np.abs(x - centre[output]) + scale[output]
-            )
+            room = np.min([x - lower[output], upper[output] - x, np.abs(x - centre[output]) + scale[output]], axis=0)
             low, high = x - 1e-4 * room, x + 1e-4 * room
             slope = np.abs(self.f(high, output) - self.f(low, output)) / (high - low)
             return np.where(slope > 0, self.base.logpdf(x, self.source[output]) - np.log(slope), np.nan)

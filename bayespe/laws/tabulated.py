@@ -21,10 +21,8 @@ class Tabulated(Law):
         """Quantiles at scores, a row of them for all elements or one for each."""
         table, z = np.nan_to_num(self.table[rows, ::step]), np.clip(z, SCORES[0], SCORES[-1])
         index = np.clip(np.searchsorted(SCORES[::step], z) - 1, 0, table.shape[1] - 2) + np.zeros((len(table), 1), int)
-        pieces = scipy.interpolate.PchipInterpolator(SCORES[::step], table, axis=1).c[
-            :, index, np.arange(len(table))[:, None]
-        ]
-        values = np.polyval(pieces, z - SCORES[::step][index])
+        pieces = scipy.interpolate.PchipInterpolator(SCORES[::step], table, axis=1).c
+        values = np.polyval(pieces[:, index, np.arange(len(table))[:, None]], z - SCORES[::step][index])
         return np.rint(values) if self.discrete else values
 
     def spread(self, q: Array) -> Array:
@@ -32,11 +30,7 @@ class Tabulated(Law):
 
     def quantile(self, q: float) -> Numbers:
         z = special.ndtri(np.array([q]))
-        error = (
-            np.ptp(self._at(z + [-0.05, 0.05]), axis=1) / 2
-            if self.discrete
-            else np.abs(self._at(z) - self._at(z, 2))[:, 0]
-        )
+        error = np.ptp(self._at(z + [-0.05, 0.05]) / 2 if self.discrete else np.c_[self._at(z), self._at(z, 2)], axis=1)
         return Numbers.of(self._at(z)[:, 0], error + self.floor).without(np.abs(z) > SCORES[-1], Status.NOT_CONVERGED)
 
     @np.errstate(all="ignore")
@@ -54,12 +48,6 @@ class Tabulated(Law):
             error += np.ptp([4 * terms[:, k::4].sum(axis=1) for k in range(4)], axis=0) * (3 if self.discrete else 0.25)
             parts.append(Numbers.of(value, error).without(rim > 0.01 * np.abs(terms).sum(axis=1), Status.HEAVY_TAILS))
         return Numbers.join(parts)
-
-    @np.errstate(all="ignore")
-    def log_expect(self, log_g: Function) -> Numbers:
-        top = log_g(self.centre(), np.arange(self.size))
-        found = self.expect(lambda x, element: np.exp(log_g(x, element) - top[element]))
-        return Numbers.of(top + np.log(found.value), found.error / found.value, found.code)
 
     @np.errstate(all="ignore")
     def mode(self) -> Numbers:

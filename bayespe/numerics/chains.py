@@ -31,17 +31,16 @@ def normal_scores(draws: Array) -> Array:
     return scores.reshape(draws.shape)
 
 
-@np.errstate(all="ignore")
+@np.errstate(divide="ignore", invalid="ignore", over="ignore")  # Draws may be constant or infinite.
 def rhat(draws: Array) -> Array:
     """Split R-hat. It is NaN for a constant."""
     draws = halves(draws)
     length = draws.shape[-1]
-    return np.sqrt(
-        (length - 1) / length + draws.mean(axis=-1).var(axis=-1, ddof=1) / draws.var(axis=-1, ddof=1).mean(axis=-1)
-    )
+    between, within = draws.mean(axis=-1).var(axis=-1, ddof=1), draws.var(axis=-1, ddof=1).mean(axis=-1)
+    return np.sqrt((length - 1) / length + between / within)
 
 
-@np.errstate(all="ignore")
+@np.errstate(divide="ignore", invalid="ignore", over="ignore")  # Draws may be constant or infinite.
 def autocorrelation_time(draws: Array) -> tuple[Array, Array]:
     """Draws per effective draw, by Geyer's initial monotone sequence, and the number of lags that went into it."""
     draws = halves(draws)
@@ -87,8 +86,6 @@ def tail_shape(draws: Array) -> Array:
     weights = special.softmax(count * (np.log(-slopes / shapes) - shapes - 1), axis=-1)
     shape = np.log1p(-(weights * slopes).sum(axis=-1, keepdims=True) * excess).mean(axis=-1)
     # Many ties mean a discrete quantity, or one that is mostly constant, to which the fit does not apply.
-    tied = (np.diff(excess, axis=-1) > 1e-5 * (excess[..., 1:] + 1e-3 * excess[..., count // 2, None])).mean(
-        axis=-1
-    ) < 0.2
+    tied = (np.diff(excess) > 1e-5 * (excess[..., 1:] + 1e-3 * excess[..., count // 2, None])).mean(axis=-1) < 0.2
     short = excess[..., -1] < 0.5 * flat.std(axis=1)
     return np.where(tied | short | np.isnan(shape), 0.0, shape).max(axis=0)

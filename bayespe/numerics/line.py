@@ -15,13 +15,18 @@ type Curve = Callable[[Array, Array], Array]
 
 #: No point is visited farther out than this, or closer to a bound at zero than its inverse. Squares stay finite.
 FAR = 1e100
+#: The largest count that is visited. Floating point holds every whole number up to nine times this.
+LARGEST_COUNT = 1e15
+
+
+def finite_or(values: Array, other: Array | float) -> Array:
+    return np.where(np.isfinite(values), values, other)
 
 
 def inside(lower: Array, upper: Array) -> tuple[Array, Array]:
     """The outermost points that floating point tells apart from the bounds."""
-    floor = lower + np.maximum(np.abs(np.nan_to_num(lower, neginf=0)) * 2.0**-46, 1 / FAR)
-    ceiling = upper - np.maximum(np.abs(np.nan_to_num(upper, posinf=0)) * 2.0**-46, 1 / FAR)
-    return np.maximum(floor, -FAR), np.minimum(ceiling, FAR)
+    below, above = (np.maximum(np.abs(finite_or(bound, 0)) * 2.0**-46, 1 / FAR) for bound in (lower, upper))
+    return np.maximum(lower + below, -FAR), np.minimum(upper - above, FAR)
 
 
 def from_real(u: Array, lower: Array, upper: Array) -> Array:
@@ -48,7 +53,7 @@ def to_real(x: Array, lower: Array, upper: Array) -> Array:
 def log_jacobian(x: Array, lower: Array, upper: Array) -> Array:
     """log dx/du of ``from_real``, taken at x as it was rounded."""
     below, above = _log_gaps(x, lower, upper)
-    return below + above - np.log(np.where(np.isfinite(upper - lower), upper - lower, 1.0))
+    return below + above - np.log(finite_or(upper - lower, 1.0))
 
 
 def ladder(density: int) -> Array:
@@ -78,7 +83,7 @@ class Line:
     @cached_property
     def ends(self) -> tuple[Array, Array]:
         if self.discrete:
-            floor, ceiling = np.maximum(self.lower, -1e15), np.minimum(self.upper, 1e15)
+            floor, ceiling = np.maximum(self.lower, -LARGEST_COUNT), np.minimum(self.upper, LARGEST_COUNT)
             return np.maximum(floor, np.ceil(self.reach[0])), np.minimum(ceiling, np.floor(self.reach[1]))
         floor, ceiling = inside(self.lower, self.upper)
         return np.maximum(floor, self.reach[0]), np.minimum(ceiling, self.reach[1])
@@ -152,9 +157,17 @@ def group_max(values: Array, group: Array, size: int) -> Array:
     return top
 
 
-def best_first(values: Array, group: Array) -> Array:
-    """The order that sorts by group, and within a group by falling value."""
-    return np.lexsort((-values, group))
+def leaders(values: Array, group: Array, most: float = np.inf) -> Array:
+    """The places of each group's highest values: by group, and within a group by falling value."""
+    order = np.lexsort((-values, group))
+    return order[np.arange(len(order)) - np.searchsorted(group[order], group[order]) < most]
+
+
+def leader_of(values: Array, group: Array, size: int) -> Array:
+    """For each group the place of its highest value, or -1 if it has none."""
+    best, places = np.full(size, -1), leaders(values, group, 1)
+    best[group[places]] = places
+    return best
 
 
 def spans(a: Array, b: Array, anchors: Array) -> Array:
@@ -164,7 +177,7 @@ def spans(a: Array, b: Array, anchors: Array) -> Array:
     and power tails become smooth. With sign 0 it is linear.
     """
     ratio = (b[:, None] - anchors) / (a[:, None] - anchors)
-    stretch = np.nan_to_num(np.abs(np.log(ratio)), nan=0, posinf=0)
+    stretch = finite_or(np.abs(np.log(ratio)), 0)
     anchor = np.take_along_axis(anchors, stretch.argmax(axis=1)[:, None], axis=1)[:, 0]
     curved = stretch.max(axis=1) > 1.2
     start, stop = (np.where(curved, np.log(np.abs(x - anchor)), x) for x in (a, b))
@@ -183,4 +196,5 @@ def along(span: Array, t: Array) -> Array:
 def fraction(span: Array, x: Array) -> Array:
     """The inverse of ``along``, for one point in each interval."""
     anchor, sign, start, stop = span.T
-    return np.nan_to_num((np.where(sign == 0, x, np.log(np.abs(x - anchor))) - start) / (stop - start))
+    with np.errstate(divide="ignore", invalid="ignore"):  # The point may be the anchor, or the interval empty.
+        return np.nan_to_num((np.where(sign == 0, x, np.log(np.abs(x - anchor))) - start) / (stop - start))

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
 
 from bayespe.errors import BayespeError
 from bayespe.estimates.quantity import Quantity
@@ -14,6 +13,7 @@ from bayespe.laws.density import Density
 from bayespe.laws.law import Law
 from bayespe.losses import Loss
 from bayespe.numbers import Array, Numbers
+from bayespe.numerics.smoothing import kernel_density
 from bayespe.pipeline.route import Fit
 from bayespe.plots.canvas import COLOURS, literal, panels, shared_legend
 from bayespe.posterior.summary import Columns
@@ -65,8 +65,8 @@ def _smoothed(values: Array, x: Array, discrete: bool) -> Array:
     inside = (x >= values[0]) & (x <= values[-1])
     quartiles = np.quantile(values, [0.25, 0.75])
     width = np.clip(np.ptp(quartiles) * len(values) ** -0.2 / step, 1, len(x) / 20)
-    mass, reach = gaussian_filter1d([counts, inside], width, mode="reflect")
-    return np.where(inside, mass / reach, 0)
+    counts[inside] = kernel_density(counts[inside], width)
+    return counts * inside
 
 
 def _curves(panel: Any, fit: Fit, quantity: Quantity, law: Law, marks: Mapping[str, Array]) -> None:

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from bayespe.errors import InputError
-from bayespe.estimates.quantity import Quantity
+from bayespe.estimates.quantity import Quantity, count_of
 from bayespe.estimates.source import Source
 from bayespe.labels import Layout, dataset
 from bayespe.laws.joint import Points
@@ -66,10 +66,8 @@ def decide(source: Source, losses: Mapping[str, Quantity]) -> Decision:
 
     def mean(combine: Callable[[Array], Array]) -> Numbers:
         def compute(points: Points) -> Array:
-            count = max((x.shape[1] for x in points.values()), default=1)
-            return combine(
-                np.stack([np.broadcast_to(q.compute(points), (layout.size, count)) for q in losses.values()])
-            )
+            shape = layout.size, count_of(points)
+            return combine(np.stack([np.broadcast_to(q.compute(points), shape) for q in losses.values()]))
 
         return source.answer(Quantity(layout=layout, needs=needs, compute=compute), lambda law: law.mean())
 
@@ -77,10 +75,8 @@ def decide(source: Source, losses: Mapping[str, Quantity]) -> Decision:
         source.answer(quantity, lambda law: law.mean())[rows % quantity.layout.size] for quantity in losses.values()
     ]
     value, error = np.array([found.value for found in each]), np.array([found.error for found in each])
-    best, known = (
-        np.nan_to_num(value, nan=np.inf, posinf=np.inf, neginf=-np.inf).argmin(axis=0),
-        ~np.isnan(value).any(axis=0) & (value < np.inf).any(axis=0),
-    )
+    best = np.fmin(value, np.inf).argmin(axis=0)
+    known = ~np.isnan(value).any(axis=0) & (value < np.inf).any(axis=0)
     close = ~known
     for index in range(len(each)):
         lead = value[index] - value[best, rows]

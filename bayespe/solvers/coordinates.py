@@ -15,7 +15,7 @@ from bayespe.model.breakpoints import find_breakpoints, has_corners
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array
-from bayespe.numerics.line import FAR, Line, from_real, inside, log_jacobian, ranks, to_real
+from bayespe.numerics.line import FAR, LARGEST_COUNT, Line, finite_or, from_real, inside, log_jacobian, ranks, to_real
 from bayespe.numerics.optimise.multistart import Surface
 
 
@@ -28,7 +28,7 @@ def trusted_range(spec: Spec, support: Support, block: Block, name: str) -> tupl
     if nodes:
         steps = np.concatenate([np.arange(1.0, 32), np.geomspace(32, 1e13, 24)])
         x = np.clip(from_real(np.concatenate([-steps[::-1], [0], steps]), lower, upper), floor, ceiling)
-        whole = np.rint(x).clip(-1e15, 1e15).astype(int) if spec.parameters[name].discrete else x
+        whole = np.rint(x).clip(-LARGEST_COUNT, LARGEST_COUNT).astype(int) if spec.parameters[name].discrete else x
         sizes = spec.run(
             nodes, {name: whole}, lambda outputs: [sum(y.reshape(-1, y.shape[-1]).max(axis=0) for y in outputs)]
         )
@@ -66,10 +66,8 @@ class GroupDensity:
         self.floor, self.ceiling = (
             self.columns({name: ends[side] for name, ends in ranges.items()}) for side in (0, 1)
         )
-        self.floor[:, self.discrete] = np.maximum(np.rint(self.floor), np.maximum(self.lower, -1e15))[:, self.discrete]
-        self.ceiling[:, self.discrete] = np.minimum(np.rint(self.ceiling), np.minimum(self.upper, 1e15))[
-            :, self.discrete
-        ]
+        for end, bound, tighter in ((self.floor, self.lower, np.maximum), (self.ceiling, self.upper, np.minimum)):
+            end[:, self.discrete] = tighter(np.rint(end), bound).clip(-LARGEST_COUNT, LARGEST_COUNT)[:, self.discrete]
         self.start = self.columns(
             {n: np.broadcast_to(spec.evaluate.point[n], (*spec.shape(n), spec.batch)) for n in ranges}
         )
@@ -196,14 +194,11 @@ class Coordinates:
         for column, step in zip(u.T, range(len(self.order) - u.shape[1], len(self.order)), strict=True):
             j, (lower, upper) = self.order[step], self.bounds(step, x, problem)
             if self.density.discrete[j]:
-                x[:, j] = np.clip(np.rint(column), np.maximum(lower, -1e15), np.minimum(upper, 1e15))
+                x[:, j] = np.rint(column).clip(lower, upper).clip(-LARGEST_COUNT, LARGEST_COUNT)
             else:
                 x[:, j] = from_real(column, lower, upper)
-                jacobian += (
-                    log_jacobian(x[:, j], lower, upper)
-                    if np.isfinite([lower[:1], upper[:1]]).any() or self.density.size > 1
-                    else 0
-                )
+                if np.isfinite([lower[:1], upper[:1]]).any() or self.density.size > 1:
+                    jacobian += log_jacobian(x[:, j], lower, upper)
         for last, members, value in self._fixed:
             x[:, last] = 0
             x[:, last] = np.maximum(value - x[:, members].sum(axis=1), 0 if value else -np.inf)
@@ -219,28 +214,19 @@ class Coordinates:
     def height(self, u: Array, problem: Array, known: Array | None = None) -> Array:
         """The log density with respect to ``u``."""
         x, jacobian = self.constrain(u, problem, known)
-        value = self.density(x, problem) + jacobian
-        return np.where(value < np.inf, value, -np.inf)
+        return finite_or(self.density(x, problem) + jacobian, -np.inf)
 
     @cached_property
-    @np.errstate(all="ignore")
     def limits(self) -> tuple[Array, Array]:
-        density, tied = (
-            self.density,
-            {j for pair in self.density.pairs for j in pair}
-            | {j for m, value in self.density.sums for j in m if value},
-        )
-        floor, ceiling = (
-            np.where(density.discrete, x, to_real(x, density.lower, density.upper))
-            for x in (density.floor, density.ceiling)
-        )
+        density, ends = self.density, np.array([self.density.floor, self.density.ceiling])
+        tied = {j for pair in density.pairs for j in pair} | {j for m, value in density.sums for j in m if value}
+        with np.errstate(divide="ignore", invalid="ignore"):  # A discrete end is its bound.
+            floor, ceiling = np.where(density.discrete, ends, to_real(ends, density.lower, density.upper))
         for step, j in enumerate(self.order):
             if j in tied and not density.discrete[j]:
                 below, above = np.isfinite(self.bounds(step, density.start, np.arange(density.size)))
-                floor[:, j], ceiling[:, j] = (
-                    np.where(below | above, -200, -FAR),
-                    np.where(below & above, 32, np.where(below | above, 200, FAR)),
-                )
+                floor[:, j] = np.where(below | above, -200, -FAR)
+                ceiling[:, j] = np.where(below & above, 32, -floor[:, j])
         return floor[:, self.order], ceiling[:, self.order]
 
     @np.errstate(all="ignore")
@@ -248,12 +234,8 @@ class Coordinates:
         density, problems = self.density, np.arange(self.density.size)
 
         def marks(tables: list[Array]) -> list[Array]:
-            return [
-                tables[j]
-                if density.discrete[j]
-                else to_real(tables[j], density.lower[:, j, None], density.upper[:, j, None])
-                for j in self.order
-            ]
+            lower, upper = density.lower.T[..., None], density.upper.T[..., None]
+            return [tables[j] if density.discrete[j] else to_real(tables[j], lower[j], upper[j]) for j in self.order]
 
         def declared(u: Array, problem: Array) -> Array:
             return self.constrain(u, problem)[0]
@@ -261,7 +243,7 @@ class Coordinates:
         return Surface(
             height=self.height if jacobian else lambda u, problem: density(declared(u, problem), problem),
             declared=declared,
-            start=np.nan_to_num(self.unconstrain(density.start, problems), posinf=0, neginf=0),
+            start=finite_or(self.unconstrain(density.start, problems), 0),
             limits=self.limits,
             discrete=density.discrete[self.order],
             spots=marks(density.spots),

@@ -1,6 +1,7 @@
 """The joint posterior of a block, by quadrature."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +14,7 @@ from bayespe.model.blocks import Block, Groups, find_groups
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array, Numbers
+from bayespe.numerics.line import finite_or
 from bayespe.solvers.coordinates import Coordinates, GroupDensity, has_coordinates, sum_constraints
 from bayespe.solvers.mode import block_mode
 from bayespe.solvers.quadrature import Effort, Nested, integrate_line
@@ -73,11 +75,8 @@ class _Copula:
     def _root(self) -> Array:
         """The factor of the copula's correlation, from the curvature and then from weighted points."""
         best = self.nested.found.best.maxima
-        frame = np.where(
-            best.settled[:, None, None],
-            best.frame + np.diag(self.density.discrete[self.coordinates.order] * 1.0),
-            np.eye(self.dim),
-        )
+        frame = best.frame + np.diag(self.density.discrete[self.coordinates.order] * 1.0)
+        frame = np.where(best.settled[:, None, None], frame, np.eye(self.dim))
         several = np.bincount(self.nested.found.problem) > 1
         root = _correlation_root(np.where(several[:, None, None], np.eye(self.dim), frame @ frame.mT))
         if self.density.size == 1 and (
@@ -94,9 +93,8 @@ class _Copula:
         size, count, nu = len(u), u.shape[2], _COPULA_FREEDOM
         white = special.ndtri(u[:, :-1]) / np.sqrt(2 * special.gammaincinv(nu / 2, u[:, -1:]) / nu)
         t = root @ white
-        logs = (nu + self.dim) / 2 * np.log1p((white**2).sum(axis=1) / nu) - (nu + 1) / 2 * np.log1p(t**2 / nu).sum(
-            axis=1
-        )
+        logs = (nu + self.dim) / 2 * np.log1p((white**2).sum(axis=1) / nu)
+        logs -= (nu + 1) / 2 * np.log1p(t**2 / nu).sum(axis=1)
         x, problem = np.zeros((size, count, self.density.dim)), np.repeat(np.arange(size), count)
         for j, scores in zip(self.coordinates.order, np.moveaxis(t, 1, 0), strict=True):
             law = self.nested.laws[j]
@@ -104,8 +102,7 @@ class _Copula:
             logs -= law.logpdf(x[..., j], law.rows)
         flat = self.coordinates.constrain(np.zeros((size * count, 0)), problem, x.reshape(size * count, -1))[0]
         logs += self.logpdf(flat, problem).reshape(size, count)
-        logs = np.where(logs < np.inf, logs, -np.inf)
-        return flat.reshape(x.shape).mT, special.softmax(logs, axis=1), t
+        return flat.reshape(x.shape).mT, special.softmax(finite_or(logs, -np.inf), axis=1), t
 
     def logpdf(self, x: Array, problem: Array) -> Array:
         valid = np.ones(len(x), bool)
@@ -139,26 +136,15 @@ def _correlation_root(covariance: Array) -> Array:
     return np.linalg.cholesky((covariance / sd[:, None] / sd[..., None] + 1e-12 * np.eye(sd.shape[1])) / (1 + 1e-12))
 
 
+@dataclass(eq=False, repr=False)
 class Integrated(Joint):
+    spec: Spec
+    support: Support
+    block: Block
+    laws: dict[str, Density]
+    description: list[str]
+    parts: list[tuple[GroupDensity, Density | _Copula]]
     method = "quadrature"
-
-    def __init__(
-        self,
-        spec: Spec,
-        support: Support,
-        block: Block,
-        laws: dict[str, Density],
-        description: list[str],
-        parts: list[tuple[GroupDensity, Density | _Copula]],
-    ) -> None:
-        self.spec, self.support, self.block, self.laws, self.description, self.parts = (
-            spec,
-            support,
-            block,
-            laws,
-            description,
-            parts,
-        )
 
     @property
     def width(self) -> int:
@@ -185,7 +171,6 @@ class Integrated(Joint):
     def weighted(self, u: Array) -> tuple[Points, Array | None]:
         return self._points(u, True)
 
-    @np.errstate(all="ignore")
     def logpdf(self, points: Points) -> Array:
         value = np.zeros(1)
         for density, part in self.parts:
@@ -193,7 +178,8 @@ class Integrated(Joint):
                 [points[name][rows] for name, rows in zip(density.names, density.rows.T, strict=True)], axis=-1
             )
             problem, flat = np.repeat(np.arange(density.size), x.shape[1]), x.reshape(-1, density.dim)
-            logs = part.logpdf(flat if isinstance(part, _Copula) else flat[:, 0], problem)
+            with np.errstate(all="ignore"):  # The points may lie outside the support.
+                logs = part.logpdf(flat if isinstance(part, _Copula) else flat[:, 0], problem)
             value = value + logs.reshape(x.shape[:2]).sum(axis=0)
         return value
 

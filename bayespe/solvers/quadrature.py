@@ -28,7 +28,7 @@ from bayespe.solvers.coordinates import Coordinates, GroupDensity
 MOST_DIMENSIONS = 3
 #: Quadrature whose relative error is larger is refused.
 ACCURACY = 1e-5
-_MOST_HUMPS = 6
+_MOST_MODES = 6
 _SIGMAS = np.array([-6.0, -3.0, -1.2, 0.0, 1.2, 3.0, 6.0])
 
 
@@ -54,12 +54,8 @@ MANY = Effort(2, 6e11, 1e-6, thorough=False)
 
 def no_density(spec: Spec, block: Block) -> ModelError:
     """The error for a block in which no point with a positive density was found."""
-    for factor in block.factors:
-        if (
-            factor.role == "data"
-            and factor.value is not None
-            and (bad := ~(spec.evaluate(factor.logp) > -np.inf)).any()
-        ):
+    for factor in (factor for factor in block.factors if factor.role == "data"):
+        if factor.value is not None and (bad := ~(spec.evaluate(factor.logp) > -np.inf)).any():
             return blame(spec, factor, bad, f"which has zero density at every value of {block} that was tried")
     return ModelError(
         f"The density is zero or NaN at every value of {block} that was tried. Check the data, or give an initval."
@@ -105,9 +101,8 @@ class Nested:
         tables = [_Marginal(self, j, careful).table() for j in range(self.density.dim)]
         totals = np.array([table.log_total for table in tables])
         self.log_total, self.error = np.median(totals, axis=0), np.ptp(totals, axis=0) + self.tolerance
-        if not (
-            self.error <= max(ACCURACY, 10 * self.tolerance) + 8 * np.max([table.grain for table in tables], axis=0)
-        ).all():
+        grain = np.max([table.grain for table in tables], axis=0)
+        if not (self.error <= max(ACCURACY, 10 * self.tolerance) + 8 * grain).all():
             raise NoExactPosterior(
                 f"integrating {self.density.block} in different orders gives results {self.error.max():.1g} apart"
             )
@@ -122,30 +117,25 @@ class Nested:
 class _Marginal:
     """Integrates out all coordinates but one."""
 
-    @np.errstate(all="ignore")
     def __init__(self, nested: Nested, j: int, careful: bool) -> None:
         density = self.density = nested.density
         self.tolerance = nested.tolerance
         order = [j, *sorted((k for k in range(density.dim) if k != j), key=lambda k: not density.discrete[k])]
         coordinates = self.coordinates = Coordinates(density, order)
         found = nested.found
-        u = coordinates.unconstrain(nested.modes, found.problem)
+        with np.errstate(divide="ignore", invalid="ignore"):  # A mode may lie on a bound.
+            u = coordinates.unconstrain(nested.modes, found.problem)
         if density.pairs or density.sums:
             maxima = coordinates.surface(jacobian=True).climb(np.nan_to_num(u, posinf=30, neginf=-30), found.problem)
         else:
             maxima = replace(found.maxima, u=u, frame=found.maxima.frame[:, order][:, :, order])
         self.found = RankedMaxima(maxima, found.problem, found.score)
-        self.best = self.found.best
-        self.single = (np.bincount(found.problem[found.score > self.best.score[found.problem] - 20]) == 1) & (
-            not careful
-        )
-        self.careful = careful or np.bincount(found.problem).max() > _MOST_HUMPS
+        self.single = (np.bincount(found.problem[found.shortfall < 20]) == 1) & (not careful)
+        self.careful = careful or np.bincount(found.problem).max() > _MOST_MODES
         # For each rank, each problem's mode of that rank, or its last.
         counts = np.bincount(found.problem)
-        self.leading = [
-            np.cumsum(counts) - counts + np.minimum(rank, counts - 1)
-            for rank in range(min(int(counts.max()), _MOST_HUMPS))
-        ]
+        first = np.cumsum(counts) - counts
+        self.leading = [first + np.minimum(rank, counts - 1) for rank in range(min(counts.max(), _MOST_MODES))]
         self.sd = np.where(maxima.settled[:, None], np.linalg.norm(maxima.frame, axis=2), 1.0)
         self.modes = nested.modes
         # A lower triangular frame gives each coordinate's mean and spread, given those before it.
@@ -195,7 +185,6 @@ class _Marginal:
             density=int(density.discrete[j] or (last and not self.single.all()) or (self.careful and step > 0)),
         )
 
-    @np.errstate(all="ignore")
     def _inner(self, step: int, x: Array, problem: Array) -> Array:
         """The log of the integral over the coordinates from this step on."""
         coordinates, density = self.coordinates, self.density
@@ -221,7 +210,7 @@ class _Marginal:
                     self._inner(step, typical, np.arange(density.size))
                     raise NoExactPosterior(f"the integral over '{density.names[rest[0]]}' does not settle in the tails")
                 raise improper(density.names[rest[0]], ("its lower end", "its upper end")[side])
-            value[todo] = np.nan_to_num(table.log_total, nan=-np.inf, neginf=-np.inf)
+            value[todo] = np.fmax(table.log_total, -np.inf)
         return value
 
     def _on_grids(self, step: int, x: Array, problem: Array) -> tuple[Array, Array, Array]:
@@ -240,7 +229,7 @@ class _Marginal:
         stretch = np.log(np.abs(known - self.found.maxima.u[best, :step]) + least).sum(axis=1)
         for k in np.flatnonzero(~density.discrete[coordinates.order[:step]]):
             stretch += log_jacobian(x[:, coordinates.order[k]], *coordinates.bounds(int(k), x, problem))
-        negligible = self.best.score[problem] - 24 - stretch
+        negligible = self.found.score[best] - 24 - stretch
         todo = (rules.laplace > negligible - 10 * ~rules.settled) | ~np.isfinite(rules.laplace) | self.careful
         cornered = np.any([~np.isnan(density.kinks[j][problem]).all(axis=1) for j in coordinates.order[step:]], axis=0)
         value = rules.laplace.copy()

@@ -7,11 +7,18 @@ import numpy as np
 
 from bayespe.numbers import EPSILON, Array
 from bayespe.numerics.integrate.panels import Sums, Weight, weighted
-from bayespe.numerics.line import Line, padded, ranks
+from bayespe.numerics.line import Line, finite_or, padded, ranks
 from bayespe.numerics.optimise.univariate import NEGLIGIBLE, heavy_peaks
 
 _OUTWARD = np.array([3.0, 9.0, 40.0, 1e3, 1e6, 1e12, 1e24, 1e48])
 _TO_BOUND = np.array([0.05, 1e-3, 1e-8, 1e-20, 1e-50])
+#: The slowest fall of a tail, as a power, that can be told from none. The pole of a Gamma(0.001, 0.001) prior has the
+#: last; the others are what rounding leaves of a density that is computed directly, or is itself an integral.
+_SLOWEST_FALL, _SLOWEST_COSTLY_FALL, _SURE_FALL = 1e-7, 1e-4, 1e-3
+#: A tail this far below the typical integrand, in logs, adds nothing over all of floating point even if it is level.
+_IGNORED_TAIL = 300
+#: A tail whose power steepens by this much, and a tenth of itself, between two probes is bending over.
+_BENDING = 0.05
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -36,8 +43,9 @@ class DensityTable(ABC):
 
     def __init__(self, line: Line, tolerance: float) -> None:
         self.line, self.tolerance, self.size = line, tolerance, len(line)
-        self.log_total = np.zeros(self.size)
+        self.log_total, self._rows = np.zeros(self.size), np.arange(self.size)[:, None]
         self._locate()
+        self._filled = self._live(None)
         self._fill()
         total = self.integral(None)
         self.diverges, self.error = total.diverges, total.relative_error
@@ -46,7 +54,7 @@ class DensityTable(ABC):
 
     def _locate(self) -> None:
         """Cut each line at its peaks and kinks, and at growing distances from its peaks and bounds."""
-        line, rows = self.line, np.arange(self.size)[:, None]
+        line, rows = self.line, self._rows
         peaks, width = heavy_peaks(line)
         first = ranks(peaks.group, self.size) == 0
         self.centre, self.width = line.clip(np.zeros(self.size), rows[:, 0]), np.ones(self.size)
@@ -55,9 +63,8 @@ class DensityTable(ABC):
         steps = np.where(first[:, None] | (_OUTWARD < 100), _OUTWARD, np.nan)
         around = peaks.x[:, 1:2] + np.concatenate([-width[:, :1] * steps, width[:, 1:] * steps], axis=1)
         toward = [bound[:, None] + (self.centre - bound)[:, None] * _TO_BOUND for bound in (line.lower, line.upper)]
-        self.edges = line.points(
-            self.peaks, padded(around, peaks.group, self.size).reshape(self.size, -1), line.kinks, *toward
-        )
+        around = padded(around, peaks.group, self.size).reshape(self.size, -1)
+        self.edges = line.points(self.peaks, around, line.kinks, *toward)
         # Three points at each end give the power of the tail, and with it the mass beyond floating point.
         bounds, ends = np.stack([line.lower, line.upper], axis=1), np.stack(line.ends, axis=1)
         away = np.abs(ends - self.centre[:, None])
@@ -79,37 +86,31 @@ class DensityTable(ABC):
         beside = np.pad(lengths, ((0, 0), (1, 1)), constant_values=np.nan)
         logs = self._edge_logs - self.log_total[:, None]
         if weight is not None:
-            logs = weighted(
-                logs + np.log(self.width)[:, None],
-                weight(np.fmin(self.edges, self.line.ends[1][:, None]), np.arange(self.size)[:, None])[0],
-            )
-        room = (
-            np.fmin(self.edges - self.line.lower[:, None], self.line.upper[:, None] - self.edges) + self.line.discrete
-        )
-        gaps = np.fmin(np.abs(self.edges - self.centre[:, None]) + self.width[:, None], room)
+            log_size = weight(np.fmin(self.edges, self.line.ends[1][:, None]), self._rows)[0]
+            logs = weighted(logs + np.log(self.width)[:, None], log_size)
+        room = np.fmin(self.edges - self.line.lower[:, None], self.line.upper[:, None] - self.edges)
+        gaps = np.fmin(np.abs(self.edges - self.centre[:, None]) + self.width[:, None], room + self.line.discrete)
         shortest = np.fmin(gaps, np.fmin(beside[:, 1:], beside[:, :-1]))
         top = np.fmax.reduce(np.where(np.isfinite(logs), logs + np.log(shortest), -np.inf), axis=1, keepdims=True)
         matters = ~(logs + np.log(gaps) < top - NEGLIGIBLE + 5) & (logs != -np.inf)
         return (matters[:, 1:] | matters[:, :-1]) & ~np.isnan(lengths)
+
+    def _newly_live(self, weight: Weight, wanted: Array) -> Array:
+        """The intervals that only this weight makes matter. The caller fills them."""
+        needed = self._live(weight) & ~self._filled & wanted[:, None]
+        self._filled |= needed
+        return needed
 
     def _beyond(self, weight: Weight | None) -> tuple[Array, Array, Array, Array]:
         """For each end: the log size of the integrand, its sign, and two estimates of the rate at which it falls."""
         logs, sign = self._probe_logs - self.log_total[:, None, None], np.ones(1)
         step = np.diff(self._probe_logs, axis=2) + np.diff(self._probe_gaps, axis=2)
         if weight is not None:
-            log_size, sign = weight(
-                np.where(np.isnan(self.probes), self.centre[:, None, None], np.nan_to_num(self.probes)),
-                np.arange(self.size)[:, None, None],
-            )
+            log_size, sign = weight(finite_or(self.probes, self.centre[:, None, None]), self._rows[..., None])
             logs, step = weighted(logs, log_size), step + np.diff(log_size, axis=2)
         rates = step / np.abs(np.diff(self._probe_gaps, axis=2))
-        sign = np.broadcast_to(sign, logs.shape)
-        return (
-            np.nan_to_num(logs[..., 0] + self._probe_gaps[..., 0], nan=-np.inf, posinf=np.inf, neginf=-np.inf),
-            sign[..., 0],
-            rates[..., 0],
-            rates[..., 1],
-        )
+        at_end = np.fmax(logs[..., 0] + self._probe_gaps[..., 0], -np.inf)
+        return at_end, np.broadcast_to(sign, logs.shape)[..., 0], rates[..., 0], rates[..., 1]
 
     @np.errstate(all="ignore")
     def integral(self, weight: Weight | None, breaks: Array | None = None) -> Integral:
@@ -118,22 +119,13 @@ class DensityTable(ABC):
         typical = np.fmax.reduce(np.where(self.edges == self.centre[:, None], self._edge_logs, np.nan), axis=1)
         typical += np.log(self.width) - self.log_total
         if weight is not None:
-            typical += np.fmax.reduce(
-                weight(
-                    self.line.clip(
-                        self.centre[:, None] + self.width[:, None] * [-0.9, 1.1], np.arange(self.size)[:, None]
-                    ),
-                    np.arange(self.size)[:, None],
-                )[0],
-                axis=1,
-            )
-        # The slowest fall that can be told from none, as in the pole of a Gamma(0.001, 0.001) prior.
-        level = np.clip(3 * np.nan_to_num(np.abs(rate - other_rate)), 1e-4 if self.line.costly else 1e-7, 1e-3)
-        rises = (
-            (logs > np.minimum(typical, 0 if weight else np.inf)[:, None] - 300) & (logs > -np.inf) & ~(rate > level)
-        )
+            beside = self.line.clip(self.centre[:, None] + self.width[:, None] * [-0.9, 1.1], self._rows)
+            typical = np.minimum(typical + np.fmax.reduce(weight(beside, self._rows)[0], axis=1), 0)
+        slowest = _SLOWEST_COSTLY_FALL if self.line.costly else _SLOWEST_FALL
+        level = np.minimum(np.fmax(3 * np.abs(rate - other_rate), slowest), _SURE_FALL)
+        rises = (logs > typical[:, None] - _IGNORED_TAIL) & (logs > -np.inf) & ~(rate > level)
         # A rise that is bending over may yet fall: that is a limit of floating point, and not a divergence.
-        diverges = rises & ~(rate > other_rate + 0.05 + 0.1 * np.abs(rate))
+        diverges = rises & ~(rate > other_rate + _BENDING + 0.1 * np.abs(rate))
         sums = self._sums(weight, breaks, ~diverges.any(axis=1))
         ends = np.where(rate > level, np.exp(logs - sums.shift[:, None]), 0.0)
         rest = np.nan_to_num(ends / rate)
@@ -153,23 +145,21 @@ class DensityTable(ABC):
         """The spacing of floating-point numbers as a part of the width: no result can be finer."""
         return EPSILON * np.abs(self.centre) / self.width
 
-    def _find(self, cumulative: Array, first: Array, last: Array, target: Array) -> Array:
-        """Within each range of a rising array, the first position that reaches the target."""
-        first, last = first.copy(), last.copy()
+    def _index(self, group: Array, mass: Array) -> None:
+        """For items sorted by group, notes each group's first and last, and the mass up to and with each item."""
+        first, after = (np.searchsorted(group, self._rows[:, 0], side) for side in ("left", "right"))
+        self._group, self._first, self._last = group, np.minimum(first, len(group) - 1), np.maximum(after - 1, 0)
+        table = np.cumsum(padded(mass, group, self.size), axis=1)
+        self._cumulative = self._rest[group, 0] + table[group, np.arange(len(group)) - first[group]]
+
+    def _find(self, rising: Array, target: Array, group: Array) -> Array:
+        """In each group the first item that reaches the target, or else the last."""
+        first, last = self._first[group], self._last[group]
         while (open_ := first < last).any():
             middle = (first + last) // 2
-            short = cumulative[middle] < target
+            short = rising[middle] < target
             first, last = np.where(open_ & short, middle + 1, first), np.where(open_ & ~short, middle, last)
         return first
-
-    def _index(self, group: Array, mass: Array) -> tuple[Array, Array, Array]:
-        """For items sorted by group: each group's first and last item, and the mass up to and with each item."""
-        counts = np.bincount(group, minlength=self.size)
-        rank = np.arange(len(group)) - np.repeat(np.cumsum(counts) - counts, counts)
-        table = np.zeros((self.size, counts.max(initial=0)))
-        table[group, rank] = mass
-        cumulative = self._rest[group, 0] + np.cumsum(table, axis=1)[group, rank]
-        return np.minimum(np.cumsum(counts) - counts, len(group) - 1), np.maximum(np.cumsum(counts) - 1, 0), cumulative
 
     @abstractmethod
     def _fill(self) -> None: ...

@@ -5,7 +5,7 @@ import numpy as np
 from bayespe.numbers import EPSILON, Array
 from bayespe.numerics.integrate.density_table import DensityTable
 from bayespe.numerics.integrate.panels import Sums, Weight, weighted
-from bayespe.numerics.line import along, group_max, spans
+from bayespe.numerics.line import along, spans
 
 #: The most values of a discrete variable that are visited between two neighbouring edges, for all groups together.
 _MOST_ATOMS = 2**20
@@ -15,18 +15,16 @@ class DiscreteTable(DensityTable):
     """Sums over integers. In an interval too long for that, each visited value stands for its neighbours."""
 
     def _fill(self) -> None:
-        self._filled = self._live(None)
-        self._only = np.flatnonzero(np.isnan(self.edges[:, 1:]).all(axis=1))
-        self.group, self.x, self.count, self.logs = self._evaluate(self._filled, self._only)
+        only = np.flatnonzero(np.isnan(self.edges[:, 1:]).all(axis=1))
+        self.group, self.x, self.count, self.logs = self._evaluate(self._filled, only)
 
     def _evaluate(self, intervals: Array, single: Array) -> tuple[Array, Array, Array, Array]:
+        """The values in some intervals, and in the groups that have a single value."""
         group, place = np.nonzero(intervals)
         start, stop = self.edges[group, place], self.edges[group, place + 1]
         stop = stop + (stop == self.line.ends[1][group])
-        group, start, stop = (
-            np.append(a, b)
-            for a, b in ((group, single), (start, self.edges[single, 0]), (stop, self.edges[single, 0] + 1))
-        )
+        group, only = np.append(group, single), self.edges[single, 0]
+        start, stop = np.append(start, only), np.append(stop, only + 1)
         visits = np.minimum(stop - start, max(_MOST_ATOMS // (4 * self.size), 4096)).astype(int)
         interval = np.repeat(np.arange(len(group)), visits)
         rank = np.arange(len(interval)) - np.repeat(np.cumsum(visits) - visits, visits)
@@ -44,11 +42,10 @@ class DiscreteTable(DensityTable):
     def _normalise(self) -> None:
         order = np.lexsort((self.x, self.group))
         self.group, self.x, self.count, self.logs = (a[order] for a in (self.group, self.x, self.count, self.logs))
-        self._lookup = self._index(self.group, np.exp(self.logs - self.log_total[self.group]))
+        self._index(self.group, np.exp(self.logs - self.log_total[self.group]))
 
     def _sums(self, weight: Weight | None, breaks: Array | None, wanted: Array) -> Sums:
-        if weight is not None and (needed := self._live(weight) & ~self._filled & wanted[:, None]).any():
-            self._filled |= needed
+        if weight is not None and (needed := self._newly_live(weight, wanted)).any():
             known = (self.group, self.x, self.count, self.logs)
             more = self._evaluate(needed, np.zeros(0, int))
             self.group, self.x, self.count, self.logs = map(np.concatenate, zip(known, more, strict=True))
@@ -57,18 +54,14 @@ class DiscreteTable(DensityTable):
         if weight is not None:
             log_size, sign = weight(self.x, self.group)
             logs = weighted(logs, log_size)
-        shift = group_max(logs, self.group, self.size)
-        sizes = np.where(logs == shift[self.group], logs > -np.inf, np.exp(logs - shift[self.group]))
         stride = (self.count - 1) / (np.abs(self.x - self.centre[self.group]) + self.width[self.group])
-        parts = (sizes * sign, sizes, sizes * (stride**2 + stride / self.count + 8 * EPSILON))
-        return Sums(shift, *(np.bincount(self.group, part, self.size) for part in parts))
+        parts = np.stack(np.broadcast_arrays(sign, 1.0, stride**2 + stride / self.count + 8 * EPSILON), axis=1)
+        return Sums.of(logs, parts, self.group, self.size)[0]
 
     def cdf(self, x: Array, group: Array) -> Array:
-        first, last, cumulative = self._lookup
-        atom = self._find(self.x, first[group], last[group], np.floor(x) + 1)
+        atom = self._find(self.x, np.floor(x) + 1, group)
         atom = np.where(self.x[atom] <= x, atom, atom - 1)
-        return np.where(atom < first[group], 0.0, np.minimum(cumulative[atom], 1.0))
+        return np.where(atom < self._first[group], 0.0, np.minimum(self._cumulative[atom], 1.0))
 
     def quantile(self, q: Array, group: Array) -> Array:
-        first, last, cumulative = self._lookup
-        return self.x[self._find(cumulative, first[group], last[group], q - 1e-12)]
+        return self.x[self._find(self._cumulative, q - 1e-12, group)]

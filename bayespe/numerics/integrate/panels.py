@@ -5,13 +5,14 @@ problems with nodes of their own, and the panels kept for CDFs, quantiles and fu
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.polynomial import chebyshev
 
 from bayespe.numbers import EPSILON, Array
-from bayespe.numerics.line import Line, along, group_max
+from bayespe.numerics.line import Line, along, finite_or, group_max
+from bayespe.numerics.rows import Rows
 
 #: ``g(x, group)`` as the log of its size, and its sign.
 type Weight = Callable[[Array, Array], tuple[Array, Array]]
@@ -33,26 +34,20 @@ def series_at(series: Array, t: Array) -> Array:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Panels:
+class Panels(Rows):
     """Intervals, with the log of density times dx/dt at their nodes."""
 
     group: Array
     span: Array
     logs: Array
 
-    def __getitem__(self, index: Array) -> "Panels":
-        return Panels(self.group[index], self.span[index], self.logs[index])
-
-    def __len__(self) -> int:
-        return len(self.group)
-
-    @staticmethod
-    def join(parts: list["Panels"]) -> "Panels":
-        return Panels(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(Panels)))
-
     @property
     def x(self) -> Array:
         return along(self.span, FRACTIONS)
+
+    @property
+    def ends(self) -> Array:
+        return along(self.span, np.array([0.0, 1.0])).T
 
     def cut(self, line: Line, tolerance: float, at: Array | None = None) -> "Panels":
         """The two parts of each panel. Where its log density is already a polynomial, nothing is evaluated."""
@@ -83,7 +78,7 @@ def log_stretch(span: Array, x: Array) -> Array:
 def evaluate(line: Line, group: Array, span: Array) -> Panels:
     x = along(span, FRACTIONS)
     logs = line(x, group[:, None]) + log_stretch(span, x)
-    return Panels(group, span, np.where(logs < np.inf, logs, -np.inf))
+    return Panels(group, span, finite_or(logs, -np.inf))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -94,6 +89,13 @@ class Sums:
     value: Array
     size: Array
     error: Array
+
+    @classmethod
+    def of(cls, logs: Array, parts: Array, group: Array, size: int) -> tuple["Sums", Array]:
+        """Adds up three columns that are each times exp(logs). Also gives the factor that each row got."""
+        shift = group_max(logs, group, size)
+        scale = np.where(logs == shift[group], logs > -np.inf, np.exp(logs - shift[group]))
+        return cls(shift, *(np.bincount(group, scale * part, size) for part in parts.T)), scale
 
 
 def _measure(panels: Panels, weight: Weight | None) -> Array:
@@ -118,16 +120,14 @@ def refine(line: Line, panels: Panels, tolerance: float, weight: Weight | None =
     """Halve panels until the error of each is a small part of its group's integral."""
     size = len(line)
     parts, measures = [panels], [_measure(panels, weight)]
-    open_ = np.ones(len(panels), bool)
+    open_ = np.ones(len(panels.group), bool)
     for _ in range(80):
         panels, measure = parts[-1], measures[-1]
         group, every = np.concatenate([part.group for part in parts]), np.concatenate(measures)
-        shift = group_max(every[:, 0], group, size)
-        scale = np.where(every[:, 0] == shift[group], every[:, 0] > -np.inf, np.exp(every[:, 0] - shift[group]))
-        sums = Sums(shift, *(np.bincount(group, scale * every[:, column], size) for column in (1, 2, 3)))
-        own = scale[len(scale) - len(panels) :] * measure[:, 3]
-        able = np.isfinite(shift) & (
-            np.bincount(group, minlength=size) < (MOST_PANELS // 20 if line.costly else MOST_PANELS)
+        sums, scale = Sums.of(every[:, 0], every[:, 1:], group, size)
+        own = scale[len(scale) - len(panels.group) :] * measure[:, 3]
+        able = np.isfinite(sums.shift) & (
+            np.bincount(group, minlength=size) < MOST_PANELS // (20 if line.costly else 1)
         )
         able &= len(group) < 2**17 + 100 * size  # Bounds the memory, where many groups never settle.
         split = open_ & able[panels.group] & (own > tolerance * sums.size[panels.group])
@@ -146,10 +146,6 @@ def _is_noise(parents: Panels, before: Array, after: Array, small: float) -> Arr
     """Whether halving left a small relative error on both sides; at a corner one side comes out clean."""
     relative = before[:, 3] / before[:, 2]
     left, right = (after[:, 3] / after[:, 2]).reshape(2, -1)
-    first, last = along(parents.span, np.array([0.0, 1.0])).T
+    first, last = parents.ends
     grain = 8 * EPSILON * np.abs(first) / np.abs(last - first)
     return ((np.minimum(left, right) > relative / 8) & (relative < np.maximum(small, 8 * grain))) | ~(grain < 0.1)
-
-
-def normalised(panels: Panels, log_total: Array) -> Panels:
-    return replace(panels, logs=panels.logs - log_total[panels.group, None])

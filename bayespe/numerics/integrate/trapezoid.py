@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from bayespe.numbers import Array
+from bayespe.numerics.line import finite_or
 from bayespe.numerics.optimise.newton import Height, Maxima
 
 #: Each rule's step, and how far it reaches before the sinh map.
@@ -29,20 +30,19 @@ class TrapezoidRules:
     """Several maxima for each problem. Smooth weights that add up to one share the density out between them."""
 
     def __init__(self, maxima: Sequence[Maxima]) -> None:
-        self.u, value, self.frame, settled = (
-            np.stack([getattr(one, field) for one in maxima]) for field in Maxima.__slots__
-        )
+        each = Maxima.join([one[None] for one in maxima])
+        self.u, self.frame = each.u, each.frame
         self.dim, self.volume = self.u.shape[2], np.linalg.slogdet(self.frame)[1]
-        self.value = np.where(np.isfinite(value + self.volume), value, -np.inf)
+        self.value = np.where(np.isfinite(each.value + self.volume), each.value, -np.inf)
         self.inverse = np.linalg.inv(np.where(np.isfinite(self.value)[..., None, None], self.frame, np.eye(self.dim)))
         for later in range(1, len(maxima)):  # Two climbs may have reached one maximum.
             gaps = np.linalg.norm(self.inverse[:later] @ (self.u[later] - self.u[:later])[..., None], axis=(2, 3))
             self.value[later, ((gaps < 1) & np.isfinite(self.value[:later])).any(axis=0)] = -np.inf
-        masses = self.value + np.nan_to_num(self.volume, posinf=0, neginf=0) + self.dim * np.log(2 * np.pi) / 2
+        masses = self.value + finite_or(self.volume, 0) + self.dim * np.log(2 * np.pi) / 2
         #: The log of each integral by Laplace's method.
         self.laplace = np.logaddexp.reduce(masses, axis=0)
         self.value[masses < self.laplace - 30] = -np.inf
-        self.settled = (settled | np.isinf(self.value)).all(axis=0)
+        self.settled = (each.settled | np.isinf(self.value)).all(axis=0)
 
     def integrate(self, f: Height, rows: Array, level: int, smooth: bool) -> tuple[Array, Array]:
         """The log of these problems' integrals, and their relative errors."""
@@ -68,4 +68,4 @@ class TrapezoidRules:
             return 0.0
         z = (u - self.u[:, rows, None]) @ self.inverse[:, rows].mT
         claims = self.value[:, rows, None] - _FREEDOM / 2 * np.log1p((z**2).sum(axis=3) / _FREEDOM)
-        return claims[peak] - np.logaddexp.reduce(np.nan_to_num(claims, nan=-np.inf, neginf=-np.inf), axis=0)
+        return claims[peak] - np.logaddexp.reduce(finite_or(claims, -np.inf), axis=0)

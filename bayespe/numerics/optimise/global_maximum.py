@@ -1,36 +1,46 @@
 """The global maximum of a function of several variables, and what kind of maximum it is."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import scipy
 
 from bayespe.numbers import Array, Numbers, Status
-from bayespe.numerics.line import best_first, group_max, ranks
-from bayespe.numerics.optimise.multistart import Surface, search
-from bayespe.numerics.optimise.newton import Maxima
-from bayespe.numerics.optimise.univariate import noise
+from bayespe.numerics.line import finite_or, group_max, leader_of, leaders
+from bayespe.numerics.optimise.multistart import Starts, Surface, balanced, search
+from bayespe.numerics.optimise.newton import Maxima, Slope
+from bayespe.numerics.optimise.univariate import chosen, noise
 
 #: Above this many coordinates no Hessian is formed.
 LARGEST_HESSIAN = 300
 #: Two maximisers are the same within this many standard deviations.
 _SAME = 1e-3
+#: A coarse climb ends well within this of its maximum, so one that is farther below the best cannot overtake it.
+_CONTENDER = 3
+#: Along a level ridge the frame grows until rounding passes for curvature, which takes a condition number above this.
+_RIDGE = 1e11
+#: Heights this close are level: it is what a search without derivatives resolves.
+_LEVEL = 1e-9
+#: A climb that has gained this much over so many units, and does not fall beyond, is running off to infinity.
+_RUNAWAY_GAIN, _RUNAWAY_DISTANCE = 1e-6, 10
+#: At a bound a finite density has stopped changing. One that still rises by this over three log units has a pole.
+_POLE_RISE = 1e-2
+#: Stands for an infinite fall, which SciPy's minimisers cannot take.
+_WALL = 1e100
 
 
 @np.errstate(all="ignore")
-def global_maximum(surface: Surface, hints: tuple[Array, Array] | None = None) -> Numbers:
+def global_maximum(surface: Surface, hints: Starts | None = None) -> Numbers:
     """Each problem's maximiser in the declared parameters: arrays with a row for each problem."""
     size, height = len(surface.start), surface.height
     # Next to a bound, +inf is a normaliser that has rounded to zero.
-    surface = replace(
-        surface,
-        height=lambda u, problem: np.nan_to_num(height(u, problem), nan=-np.inf, posinf=-np.inf, neginf=-np.inf),
-    )
+    surface = replace(surface, height=lambda u, problem: finite_or(height(u, problem), -np.inf))
     if surface.start.shape[1] > LARGEST_HESSIAN:
         assert hints is not None
         return _without_hessian(surface, hints[0])
     found = search(surface, by_mass=False, hints=hints)
-    found = found[found.score > group_max(found.score, found.problem, size)[found.problem] - 3]
+    found = found[found.shortfall < _CONTENDER]
     u, problem, frame = found.maxima.u, found.problem, _usable(surface, found.maxima)
     u, value, code = _polish(surface, u, problem, frame)
     for _ in range(200 if surface.discrete.any() else 0):
@@ -38,30 +48,17 @@ def global_maximum(surface: Surface, hints: tuple[Array, Array] | None = None) -
         u, problem, frame, value, code = _with_neighbours(surface, u, problem, frame, value)
         if (group_max(value, problem, size) <= before + noise(before)).all():
             break
-    x = surface.declared(u, problem)
-    slopes = declared_slopes(surface, found.best.maxima.u, found.best.problem, _usable(surface, found.best.maxima), 0.5)
-    sd = np.nan_to_num(np.linalg.norm(slopes, axis=2))[np.searchsorted(found.best.problem, problem)]
-    order = best_first(value, problem)
-    best = np.full(size, len(u))
-    best[problem[order][::-1]] = order[::-1]
+    x, first, best = surface.declared(u, problem), found.best, leader_of(value, problem, size)
+    slopes = declared_slopes(surface, first.maxima.u, first.problem, _usable(surface, first.maxima), 0.5)
+    sd = np.nan_to_num(np.linalg.norm(slopes, axis=2))[np.searchsorted(first.problem, problem)]
     top = best[problem]
     apart = (np.abs(x - x[top]) > 10 * _SAME * sd + 1e-12 * np.abs(x)).any(axis=1)
     tied = top[apart & (value >= value[top] - 100 * noise(value)) & (code <= Status.BOUNDARY.code)]
     code[tied] = np.maximum(code[tied], Status.NOT_UNIQUE.code)
-    # Along a level ridge the frame grows until rounding passes for curvature.
-    frames = found.best.maxima.frame + np.diag(surface.discrete * 1.0)
-    level = found.best.maxima.settled & (
-        np.linalg.cond(np.nan_to_num(frames / np.abs(frames).max(axis=2, keepdims=True))) > 1e11
-    )
-    ridged = best[found.best.problem[level]]
+    condition = np.linalg.cond(balanced(first.maxima.frame + np.diag(surface.discrete * 1.0)))
+    ridged = best[first.problem[first.maxima.settled & (condition > _RIDGE)]]
     code[ridged[code[ridged] != Status.UNBOUNDED.code]] = Status.NOT_UNIQUE.code
-    blank = np.zeros((1, x.shape[1]))
-    x, sd, code = (
-        np.vstack([x, blank])[best],
-        np.vstack([sd, blank])[best],
-        np.append(code, Status.NOT_CONVERGED.code)[best, None],
-    )
-    return Numbers.of(np.where(code > Status.BOUNDARY.code, np.nan, x), 0.1 * _SAME * sd, code)
+    return chosen(x, 0.1 * _SAME * sd, code, best)
 
 
 def _usable(surface: Surface, maxima: Maxima) -> Array:
@@ -92,9 +89,7 @@ def _edges(surface: Surface, u: Array, problem: Array) -> list[Array]:
     """For each side, where a coordinate has all but reached a bound of the support; NaN if there is none."""
     edges = []
     for side, limit in zip((-1, 1), surface.limits, strict=True):
-        edge = np.clip(
-            np.where(np.abs(limit[problem]) < 1e3, side * 200, u + side * 60), *(end[problem] for end in surface.limits)
-        )
+        edge = surface.clip(np.where(np.abs(limit[problem]) < 1e3, side * 200, u + side * 60), problem)
         inner, at, outer = (_each_moved(surface, u, problem, edge + side * step, True) for step in (-20, 0, 20))
         saturates = np.abs(outer - at).max(axis=2) <= 1e-6 * np.abs(at - inner).max(axis=2)
         edges.append(np.where(saturates & ~surface.discrete, edge, np.nan))
@@ -110,18 +105,11 @@ def _polish(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[A
         value = surface.height(u, problem)
         corner = np.stack([_nearest(table[problem], u[:, j]) for j, table in enumerate(surface.kinks)], axis=1)
         newly = np.zeros(u.shape, bool)
-        for place, slack in (
-            *((edge, 1e-6) for edge in edges),
-            (np.where(np.abs(corner - u) < sd, corner, np.nan), 0.05),
-        ):
+        corner[~(np.abs(corner - u) < sd)] = np.nan
+        for place, slack in ((edges[0], 1e-6), (edges[1], 1e-6), (corner, 0.05)):
             if not np.isnan(place).all():
-                snap = (
-                    ~held
-                    & ~newly
-                    & ~banned
-                    & ~np.isnan(place)
-                    & (_each_moved(surface, u, problem, place) >= value[:, None] - slack * ~released)
-                )
+                no_worse = _each_moved(surface, u, problem, place) >= value[:, None] - slack * ~released
+                snap = no_worse & ~(held | newly | banned | np.isnan(place))
                 u, newly = np.where(snap, place, u), newly | snap
         if _ and not newly.any() and not banned.any():
             break
@@ -133,99 +121,74 @@ def _polish(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[A
         for step in (-1, 1, -3, 3, -8, 8, -16, 16) if held.any() else ():
             # Off a corner by a little; off a bound to where it makes a difference.
             place = np.where(at_edge, step - 0.0, u + step * 1e-6 * sd)
-            banned |= (
-                better := held
-                & ~banned
-                & (_each_moved(surface, u, problem, place) > (value + noise(value) / 10)[:, None])
-            )
+            better = held & ~banned & (_each_moved(surface, u, problem, place) > (value + noise(value) / 10)[:, None])
+            banned |= better
             u = np.where(better, place + np.where(at_edge, 0, 1e-2 * np.sign(step) * sd), u)
         held, released = held & ~banned, released | banned
     value, code = maxima.value, np.where(at_edge.any(axis=1), Status.BOUNDARY.code, Status.INTERIOR.code)
     inward = np.where(u == edges[0], u + 3, u - 3)
-    pole = (at_edge & (value[:, None] - _each_moved(surface, u, problem, inward) > 1e-2)).any(axis=1) | (
-        value == np.inf
-    )
-    order = best_first(value, problem)
-    leading = order[ranks(problem[order], len(surface.start)) < 3]
+    rise = value[:, None] - _each_moved(surface, u, problem, inward)
+    pole, leading = (at_edge & (rise > _POLE_RISE)).any(axis=1) | (value == np.inf), leaders(value, problem, 3)
     code[~maxima.settled] = Status.NOT_CONVERGED.code
     for i in leading[~(maxima.settled | pole)[leading]]:
-        u[i], value[i], rough = _rough(
-            surface, u[i], problem[i : i + 1], frame[i] * ~held[i, :, None] if at_edge[i].any() else frame[i]
-        )
-        code[i] = max(
-            rough, Status.BOUNDARY if at_edge[i].any() else Status.INTERIOR, key=lambda status: status.code
-        ).code
+        axes = frame[i] * ~held[i, :, None] if at_edge[i].any() else frame[i]
+        u[i], value[i], status = _without_newton(surface, u[i], problem[i : i + 1], axes)
+        code[i] = max(status.code, Status.BOUNDARY.code * at_edge[i].any())
     code[pole], value[pole] = Status.UNBOUNDED.code, np.inf
     return np.where(at_edge, np.where(u == edges[0], -1e3, 1e3), u), value, code
 
 
 def _nearest(table: Array, u: Array) -> Array:
     table = np.column_stack([table, np.full(len(u), np.nan)])
-    return table[np.arange(len(u)), np.nan_to_num(np.abs(table - u[:, None]), nan=np.inf).argmin(axis=1)]
+    return table[np.arange(len(u)), finite_or(np.abs(table - u[:, None]), np.inf).argmin(axis=1)]
 
 
-def _rough(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[Array, float, Status]:
+def _without_newton(surface: Surface, u: Array, problem: Array, frame: Array) -> tuple[Array, float, Status]:
     """Where Newton's method does not settle: a ridge, a wall, a plateau, or no maximum at all."""
     value = surface.height(u[None], problem)[0]
     ray = frame.any(axis=1) * (u - surface.start[problem[0]])
-    beyond = surface.height(
-        np.clip(u + np.outer([0.5, 3, 30], ray), *(limit[problem] for limit in surface.limits)), np.repeat(problem, 3)
-    )
-    behind = surface.height((u - ray)[None], problem)[0]
-    if ray.any() and (beyond >= value - 1e-9).all() and behind < value - 1e-6 and np.abs(ray).max() > 10:
+    beyond = surface.height(surface.clip(u + np.outer([0.5, 3, 30], ray), problem), np.repeat(problem, 3))
+    gain = value - surface.height((u - ray)[None], problem)[0]
+    if (beyond >= value - _LEVEL).all() and gain > _RUNAWAY_GAIN and np.abs(ray).max() > _RUNAWAY_DISTANCE:
         return u, np.inf, Status.UNBOUNDED
-
-    def objective(z: Array) -> float:
-        return float(np.nan_to_num(value - surface.height((u + frame @ z)[None], problem)[0], nan=1e100, posinf=1e100))
-
+    fall, slope = _objective(surface, problem, value, lambda z: u + frame @ z, lambda gradient: gradient @ frame)
     dim, ends, rng = len(u), [], np.random.default_rng(0)
     for start in 0.3 * rng.standard_normal((3, dim)) * [[0], [1], [1]]:
-        z = start if objective(start) < 1e99 else -start if objective(-start) < 1e99 else 0 * start
+        z = start if fall(start) < _WALL else -start if fall(-start) < _WALL else 0 * start
         for size in (0.3, 0.1, 0.03, 0.01, 0.01, 1e-3):
             if surface.slope is not None and dim > 6:
-                z = scipy.optimize.minimize(
-                    objective,
-                    z,
-                    jac=lambda z, slope=surface.slope: -np.nan_to_num(slope((u + frame @ z)[None])[0] @ frame),
-                    method="BFGS",
-                    options={"gtol": 1e-9},
-                ).x
+                z = scipy.optimize.minimize(fall, z, jac=slope, method="BFGS", options={"gtol": 1e-9}).x
             else:
                 simplex = z + size * np.vstack([np.zeros(dim), np.linalg.qr(rng.standard_normal((dim, dim)))[0]])
-                z = scipy.optimize.minimize(
-                    objective,
-                    z,
-                    method="Nelder-Mead",
-                    options={"initial_simplex": simplex, "xatol": 1e-7, "fatol": 1e-11, "maxfev": 300 * dim},
-                ).x
+                options = {"initial_simplex": simplex, "xatol": 1e-7, "fatol": 1e-11, "maxfev": 300 * dim}
+                z = scipy.optimize.minimize(fall, z, method="Nelder-Mead", options=options).x
         ends.append(z)
-    heights = np.array([-objective(z) for z in ends])
+    heights = np.array([-fall(z) for z in ends])
     best = ends[heights.argmax()]
     apart = np.array([np.linalg.norm((z - best) * frame.any(axis=0)) > _SAME for z in ends])
-    level = heights > heights.max() - 1e-9
-    walled = any(objective(best + step) > 1e99 for step in 1e-4 * np.vstack([np.eye(dim), -np.eye(dim)]))
-    status = (
-        Status.NOT_UNIQUE
-        if (apart & level).any()
-        else Status.NOT_CONVERGED
-        if apart.sum() > 1
-        else Status.BOUNDARY
-        if walled
-        else Status.INTERIOR
+    walled = any(fall(best + step) == _WALL for step in 1e-4 * np.vstack([np.eye(dim), -np.eye(dim)]))
+    status = Status.NOT_CONVERGED if apart.sum() > 1 else Status.BOUNDARY if walled else Status.INTERIOR
+    tied = (apart & (heights > heights.max() - _LEVEL)).any()
+    return u + frame @ best, value + heights.max(), Status.NOT_UNIQUE if tied else status
+
+
+def _objective(surface: Surface, problem: Array, top: float, place: Slope, pull: Slope) -> tuple[Callable, Slope]:
+    """For SciPy: the fall from ``top`` at ``place(z)``, and its gradient, which ``pull`` takes back to z."""
+    return (
+        lambda z: float(np.fmin(top - surface.height(place(z)[None], problem)[0], _WALL)),
+        lambda z: -np.nan_to_num(pull(surface.slope(place(z)[None])[0])),  # type: ignore[misc]
     )
-    return u + frame @ best, value + heights.max(), status
 
 
 def _with_neighbours(
     surface: Surface, u: Array, problem: Array, frame: Array, value: Array
 ) -> tuple[Array, Array, Array, Array, Array]:
     """Each problem's best point and those one step away in a discrete coordinate, all polished."""
-    order = best_first(value, problem)
-    best = order[np.diff(problem[order], prepend=-1) != 0]
+    best = leaders(value, problem, 1)
     steps = np.eye(u.shape[1])[surface.discrete]
     steps = np.vstack([0 * steps[:1], steps, -steps, steps.sum(axis=0), -steps.sum(axis=0)])
     problem, frame = np.repeat(problem[best], len(steps)), np.repeat(frame[best], len(steps), axis=0)
-    u = np.clip((u[best, None] + steps).reshape(len(problem), -1), *(limit[problem] for limit in surface.limits))
+    u = surface.clip((u[best, None] + steps).reshape(len(problem), -1), problem)
     valid = np.isfinite(surface.height(u, problem))
     u, value, code = _polish(surface, u[valid], problem[valid], frame[valid])
     return u, problem[valid], frame[valid], value, code
@@ -233,25 +196,12 @@ def _with_neighbours(
 
 def _without_hessian(surface: Surface, draws: Array) -> Numbers:
     """L-BFGS from several draws, in units of their spread. It counts only if they end in one place."""
-    assert surface.slope is not None
-    slope, zero = surface.slope, np.zeros(1, int)
-    centre, sd = draws.mean(axis=0), draws.std(axis=0)
-    base = surface.height(draws[:1], zero)[0]
-
-    def objective(z: Array) -> tuple[float, Array]:
-        u = (centre + sd * z)[None]
-        return min(base - surface.height(u, zero)[0], 1e100), -np.nan_to_num(slope(u)[0] * sd)
-
-    options = {"maxiter": 3000, "ftol": 0, "gtol": 1e-8, "maxcor": 30}
-    ends = np.array(
-        [
-            scipy.optimize.minimize(objective, (u - centre) / sd, jac=True, method="L-BFGS-B", options=options).x
-            for u in draws[:3]
-        ]
-    )
+    centre, sd, zero = draws.mean(axis=0), draws.std(axis=0), np.zeros(1, int)
+    top = surface.height(draws[:1], zero)[0]
+    fall, slope = _objective(surface, zero, top, lambda z: centre + sd * z, lambda gradient: gradient * sd)
+    options, starts = {"maxiter": 3000, "ftol": 0, "gtol": 1e-8, "maxcor": 30}, (draws[:3] - centre) / sd
+    ends = np.array([scipy.optimize.minimize(fall, z, jac=slope, method="L-BFGS-B", options=options).x for z in starts])
     x = surface.declared(centre + sd * ends, np.zeros(len(ends), int))
-    spread = surface.declared(draws, np.zeros(len(draws), int)).std(axis=0)
-    agreed = (np.ptp(x, axis=0) <= _SAME * spread).all() and np.abs(ends).max() < 100
-    return Numbers.of(
-        x[:1] if agreed else np.nan * x[:1], _SAME * spread, Status.INTERIOR if agreed else Status.NOT_CONVERGED
-    )
+    error = _SAME * surface.declared(draws, np.zeros(len(draws), int)).std(axis=0)
+    agreed = (np.ptp(x, axis=0) <= error).all() and np.abs(ends).max() < 10 * _RUNAWAY_DISTANCE
+    return Numbers.of(x[:1], error, Status.INTERIOR).without(np.array(not agreed), Status.NOT_CONVERGED)

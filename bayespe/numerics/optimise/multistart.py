@@ -6,11 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayespe.numbers import Array
-from bayespe.numerics.line import Line, best_first, group_max, ranks
+from bayespe.numerics.line import Line, group_max, leaders, ranks
 from bayespe.numerics.optimise.newton import Height, Maxima, Slope, climb
 from bayespe.numerics.optimise.univariate import scan
+from bayespe.numerics.rows import Rows
+
+#: Points, and the problem that each belongs to.
+type Starts = tuple[Array, Array]
 
 _MOST_MAXIMA = 12
+#: A maximum this far below the best holds about 1e-11 of the mass, which is less than any error that is stated.
+_FAR_BELOW = 25
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,6 +36,9 @@ class Surface:
     cost: float
     slope: Slope | None = None
 
+    def clip(self, u: Array, problem: Array) -> Array:
+        return np.clip(u, self.limits[0][problem], self.limits[1][problem])
+
     def climb(
         self, u: Array, problem: Array, frame: Array | None = None, *, precise: bool = False, rounds: int = 100
     ) -> Maxima:
@@ -41,23 +50,25 @@ class Surface:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class RankedMaxima:
+class RankedMaxima(Rows):
     """Distinct maxima, by problem and best first. ``score`` is the height, or the log mass of a fitted Normal."""
 
     maxima: Maxima
     problem: Array
     score: Array
 
-    def __getitem__(self, index: Array) -> "RankedMaxima":
-        return RankedMaxima(self.maxima[index], self.problem[index], self.score[index])
-
     @property
     def best(self) -> "RankedMaxima":
         return self[np.flatnonzero(np.diff(self.problem, prepend=-1))]
 
+    @property
+    def shortfall(self) -> Array:
+        """How far each score is below the best of its problem."""
+        return self.score[np.searchsorted(self.problem, self.problem)] - self.score
+
 
 @np.errstate(all="ignore")
-def search(surface: Surface, *, by_mass: bool, hints: tuple[Array, Array] | None = None) -> RankedMaxima:
+def search(surface: Surface, *, by_mass: bool, hints: Starts | None = None) -> RankedMaxima:
     """Climb from scattered starts, then from whatever scans and reflections of the maxima suggest.
 
     A problem that has no point of positive density has no maximum. ``hints`` are further starts and their problems.
@@ -77,11 +88,8 @@ def search(surface: Surface, *, by_mass: bool, hints: tuple[Array, Array] | None
         fresh = fresh[ranks(fresh.problem, size) < 2]
         if not len(fresh.problem):
             break
-        starts = [
-            _scanned(surface, fresh.maxima.u, fresh.problem, together=False),
-            *_reflected(surface, fresh, rng, effort),
-        ]
-        before = found
+        before, starts = found, [_scanned(surface, fresh.maxima.u, fresh.problem, together=False)]
+        starts += _reflected(surface, fresh, rng, effort)
         found = _distinct(surface, found, _climbed(surface, starts, by_mass))
         more = np.bincount(found.problem, minlength=size) > np.bincount(before.problem, minlength=size)
         higher = group_max(found.score, found.problem, size) > group_max(before.score, before.problem, size) + 0.1
@@ -89,11 +97,11 @@ def search(surface: Surface, *, by_mass: bool, hints: tuple[Array, Array] | None
     return found
 
 
-def _around(u: Array, problem: Array, offsets: Array) -> tuple[Array, Array]:
+def _around(u: Array, problem: Array, offsets: Array) -> Starts:
     return (u[:, None] + offsets).reshape(-1, u.shape[1]), np.repeat(problem, offsets.shape[-2])
 
 
-def _scanned(surface: Surface, u: Array, problem: Array, together: bool) -> tuple[Array, Array]:
+def _scanned(surface: Surface, u: Array, problem: Array, together: bool) -> Starts:
     """Starts at the other peaks along each axis through ``u``, or with all coordinates at their highest peaks."""
     count, dim = u.shape
 
@@ -116,46 +124,40 @@ def _scanned(surface: Surface, u: Array, problem: Array, together: bool) -> tupl
         moved[owner, axis] = peaks.x[:, 1]
         return moved, problem
     other = np.flatnonzero((u[owner, axis] < peaks.x[:, 0]) | (u[owner, axis] > peaks.x[:, 2]))
-    other = other[best_first(peaks.value[other, 1], owner[other])]
-    other = other[ranks(owner[other], count) < 8]
+    other = other[leaders(peaks.value[other, 1], owner[other], 8)]
     moved = u[owner[other]]
     moved[np.arange(len(other)), axis[other]] = peaks.x[other, 1]
     return moved, problem[owner[other]]
 
 
-def _reflected(
-    surface: Surface, found: RankedMaxima, rng: np.random.Generator, effort: int
-) -> list[tuple[Array, Array]]:
+def _reflected(surface: Surface, found: RankedMaxima, rng: np.random.Generator, effort: int) -> list[Starts]:
     """Starts where a symmetry would put another maximum, and far out in each maximum's own frame."""
     u, problem, dim = found.maxima.u, found.problem, found.maxima.u.shape[1]
     far = rng.standard_normal((effort // 2, dim)) * np.resize([8.0, 40.0], (effort // 2, 1))
     starts = [_around(u, problem, far @ found.maxima.frame.mT)]
     if effort > 1:
         starts.append((np.where(np.abs(surface.limits[0][problem]) > 1e3, -u, u), problem))
-    if dim <= 3:
-        starts += [
-            (u[:, order], problem) for order in ([1, 0, 2][:dim], [0, 2, 1], [2, 1, 0])[: 2 * dim - 3] if dim > 1
-        ]
+    if 1 < dim <= 3:
+        starts += [(u[:, order], problem) for order in ([1, 0, 2][:dim], [0, 2, 1], [2, 1, 0])[: 2 * dim - 3]]
     for j in np.flatnonzero(surface.discrete)[:4]:
         starts.append(_around(u, problem, np.outer([-64, -16, -4, -1, 1, 4, 16, 64], np.arange(dim) == j)))
     return starts
 
 
-def _anywhere_valid(surface: Surface, problems: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+def _anywhere_valid(surface: Surface, problems: Array, rng: np.random.Generator) -> Starts:
     count, dim = int(np.clip(2e5 / len(problems), 64, 4096)), surface.start.shape[1]
-    offsets = rng.standard_normal((count, dim)) * 10 ** rng.uniform(-1, 3, (count, 1)) ** rng.choice(
-        [1, 1, 2], (count, 1)
-    )
-    offsets = np.where(rng.random((count, 1)) < 0.2, np.abs(offsets) * np.sign(offsets[:, :1]), np.nan_to_num(offsets))
+    offsets = rng.standard_normal((count, dim))
+    offsets *= 10 ** rng.uniform(-1, 3, (count, 1)) ** rng.choice([1, 1, 2], (count, 1))
+    offsets = np.where(rng.random((count, 1)) < 0.2, np.abs(offsets) * np.sign(offsets[:, :1]), offsets)
     u, problem = _around(surface.start[problems], problems, offsets)
-    u = np.clip(u, surface.limits[0][problem], surface.limits[1][problem])
+    u = surface.clip(u, problem)
     values = surface.height(u, problem)
-    order = best_first(values, problem)
-    order = order[(ranks(problem[order], len(surface.start)) < 8) & np.isfinite(values[order])]
+    order = leaders(values, problem, 8)
+    order = order[np.isfinite(values[order])]
     return u[order], problem[order]
 
 
-def _climbed(surface: Surface, starts: list[tuple[Array, Array]], by_mass: bool) -> RankedMaxima:
+def _climbed(surface: Surface, starts: list[Starts], by_mass: bool) -> RankedMaxima:
     u, problem = (np.concatenate(part) for part in zip(*starts, strict=True))
     maxima = surface.climb(np.where(surface.discrete, np.rint(u), u), problem, rounds=60)
     volume = np.linalg.slogdet(maxima.frame + np.diag(surface.discrete * 1.0))[1] if by_mass else np.zeros(len(u))
@@ -169,12 +171,9 @@ def _climbed(surface: Surface, starts: list[tuple[Array, Array]], by_mass: bool)
 
 def _distinct(surface: Surface, *parts: RankedMaxima) -> RankedMaxima:
     """Each problem's maxima, less those within one frame's length of a better one and those far below the best."""
-    maxima = Maxima(*(np.concatenate([getattr(part.maxima, field) for part in parts]) for field in Maxima.__slots__))
-    found = RankedMaxima(
-        maxima, *(np.concatenate([getattr(part, field) for part in parts]) for field in ("problem", "score"))
-    )
-    found = found[best_first(found.score, found.problem)]
-    left = np.flatnonzero(found.score > group_max(found.score, found.problem, len(surface.start))[found.problem] - 25)
+    found = RankedMaxima.join(parts)
+    found = found[leaders(found.score, found.problem)]
+    left = np.flatnonzero(found.shortfall < _FAR_BELOW)
     kept = [left[:0]]
     for _ in range(_MOST_MAXIMA):
         if not len(left):
@@ -182,11 +181,13 @@ def _distinct(surface: Surface, *parts: RankedMaxima) -> RankedMaxima:
         first = np.diff(found.problem[left], prepend=-1) != 0
         kept.append(left[first])
         leader = np.cumsum(first) - 1
-        inverse = np.linalg.pinv(_balanced(frames := found.maxima.frame[left[first]] + np.diag(surface.discrete * 0.5)))
+        frames = found.maxima.frame[left[first]] + np.diag(surface.discrete * 0.5)
+        inverse = np.linalg.pinv(balanced(frames))
         gap = (found.maxima.u[left] - found.maxima.u[left[first]][leader]) / np.abs(frames).max(axis=2)[leader]
         left = left[np.linalg.norm(inverse[leader] @ gap[..., None], axis=(1, 2)) > 1]
     return found[np.sort(np.concatenate(kept))]
 
 
-def _balanced(frames: Array) -> Array:
+def balanced(frames: Array) -> Array:
+    """The frames with the units of the coordinates taken out."""
     return np.nan_to_num(frames / np.abs(frames).max(axis=2, keepdims=True))

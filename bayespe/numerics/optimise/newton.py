@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayespe.numbers import Array
+from bayespe.numerics.rows import Rows
 
 #: ``f(u, problem)``: the value at each row of ``u``.
 type Height = Callable[[Array, Array], Array]
@@ -13,10 +14,12 @@ type Height = Callable[[Array, Array], Array]
 type Slope = Callable[[Array], Array]
 
 _STEPS = np.array([1.0, 0.5, 0.15, 0.02, 1e-3, 1e-5, 2.0, 6.0, 40.0])
+#: A frame that fits has a curvature of 1 in every direction. Below this, some direction is still too short to trust.
+_LEAST_CURVATURE = 0.3
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Maxima:
+class Maxima(Rows):
     """Local maxima. Near one, ``u + frame @ z`` with standard Normal ``z`` approximates the density."""
 
     u: Array
@@ -24,9 +27,6 @@ class Maxima:
     frame: Array
     #: Whether the frame fits the curvature, which it cannot on a plateau or at a wall.
     settled: Array
-
-    def __getitem__(self, index: Array | int | slice) -> "Maxima":
-        return Maxima(self.u[index], self.value[index], self.frame[index], self.settled[index])
 
 
 def _derivatives(
@@ -62,9 +62,8 @@ def _newton(gradient: Array, hessian: Array, idle: Array, damped: Array) -> tupl
     scale = np.clip(size, 1e-4, 1e60) ** -0.5
     # Steps far from the right size give curvatures that are only good for resizing them.
     trusted = ~(blocked | idle) & (size > 1e-4)
-    unit = np.where(
-        trusted[:, None] & trusted[..., None] & np.isfinite(hessian), -hessian * scale[:, None] * scale[..., None], 0
-    )
+    usable = trusted[:, None] & trusted[..., None] & np.isfinite(hessian)
+    unit = np.where(usable, -hessian * scale[:, None] * scale[..., None], 0)
     unit[:, range(dim), range(dim)] = np.where(trusted, np.clip(unit.diagonal(axis1=1, axis2=2), -1, 1), 1.0)
     curvature, axes = np.linalg.eigh(np.clip(unit, -1e3, 1e3))
     stretch = np.maximum(np.abs(curvature), 1e-5) ** -0.5
@@ -73,11 +72,9 @@ def _newton(gradient: Array, hessian: Array, idle: Array, damped: Array) -> tupl
     step = scale * (axes @ (pull * stretch)[..., None])[..., 0]
     # Across a corner the measured curvature depends on the step, and a full change would overshoot back and forth.
     power = np.where(damped, 0.5, 1.0)[:, None]
-    change = (
-        (np.maximum(scale, 1e-3) ** power)[..., None] * (axes * (stretch**power)[:, None]) @ axes.mT * ~idle[:, None]
-    )
-    fits = (np.abs(np.log(size)) < 1).all(axis=1) & (curvature > 0.3).all(axis=1)
-    return step, change, fits
+    change = (np.maximum(scale, 1e-3) ** power)[..., None] * (axes * (stretch**power)[:, None]) @ axes.mT
+    fits = (np.abs(np.log(size)) < 1).all(axis=1) & (curvature > _LEAST_CURVATURE).all(axis=1)
+    return step, change * ~idle[:, None], fits
 
 
 @np.errstate(all="ignore")

@@ -5,23 +5,27 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayespe.numbers import EPSILON, Array, Numbers, Status
-from bayespe.numerics.line import Line, along, best_first, group_max, log_jacobian, padded, ranks, spans
+from bayespe.numerics.line import Line, along, finite_or, group_max, leader_of, leaders, log_jacobian, padded, spans
+from bayespe.numerics.rows import Rows
 
 _QUARTERS = np.array([0.25, 0.5, 0.75])
 #: A peak this far below the highest, in log mass, does not matter.
 NEGLIGIBLE = 40.0
+#: A dip in the log density of this much parts a peak from a bound. It is far above rounding, and below any real dip.
+_VALLEY = 1e-6
+#: The least rise of the log density, over a 16-fold approach to a bound, that is a pole: a power of 0.0004.
+_POLE_RISE = 1e-3
+#: Equal peaks closer than this part of their width are one peak, found twice.
+_SAME_PEAK = 0.01
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Brackets:
+class Brackets(Rows):
     """For each peak its group, and three points with their values, the highest in the middle."""
 
     group: Array
     x: Array
     value: Array
-
-    def __getitem__(self, index: Array) -> "Brackets":
-        return Brackets(self.group[index], self.x[index], self.value[index])
 
     @property
     def drops(self) -> Array:
@@ -30,7 +34,7 @@ class Brackets:
 
 def noise(value: Array) -> Array:
     """Differences below this are rounding."""
-    return 1e-10 + 1e-13 * np.abs(np.nan_to_num(value, posinf=0, neginf=0))
+    return 1e-10 + 1e-13 * np.abs(finite_or(value, 0))
 
 
 def scan(line: Line, most: int) -> Brackets:
@@ -46,8 +50,7 @@ def scan(line: Line, most: int) -> Brackets:
     group, middle = np.nonzero((np.take_along_axis(slope, latest, axis=1)[:, :-1] > 0) & (slope[:, 1:] < 0))
     index = np.stack([np.maximum(latest[group, middle] - 1, 0), middle, np.minimum(middle + 1, last[group])], axis=1)
     found = Brackets(group, grid[group[:, None], index], values[group[:, None], index])
-    found = found[best_first(found.value[:, 1], group)]
-    return found[ranks(found.group, len(line)) < most]
+    return found[leaders(found.value[:, 1], group, most)]
 
 
 def zoom(line: Line, found: Brackets, tolerance: float) -> Brackets:
@@ -87,18 +90,10 @@ def every_peak(line: Line, tolerance: float) -> Brackets:
             break
         right, left = (side * group_max(side * high.x[:, 1], high.group, len(line))[:, None] for side in (1, -1))
         closer = np.where(counts[:, None] > 1, left + (right - left) * np.linspace(-0.5, 1.5, points), np.nan)
-        hints = np.hstack(
-            [
-                closer,
-                padded(high.x[:, 1], high.group, len(line)),
-                np.broadcast_to(line.hints, (len(line), line.hints.shape[1])),
-            ]
-        )
-        found, count, points = (
-            zoom(line, scan(replace(line, hints=hints), points), tolerance),
-            int(counts.max()),
-            2 * points,
-        )
+        given = np.broadcast_to(line.hints, (len(line), line.hints.shape[1]))
+        hints = np.hstack([closer, padded(high.x[:, 1], high.group, len(line)), given])
+        found = zoom(line, scan(replace(line, hints=hints), points), tolerance)
+        count, points = int(counts.max()), 2 * points
     return found
 
 
@@ -114,9 +109,8 @@ def widths(line: Line, found: Brackets) -> Array:
         poor, shrunk = steep | ((drop < 0.1) & (distance < room) & (shrunk < 12)), shrunk + steep
         if not poor.any():
             break
-        factor = np.clip(
-            np.sqrt(2 / np.maximum(drop, 1e-12)), 0.1, np.where((shrunk > 0) | (attempt < 2), 30.0, np.inf)
-        )
+        largest = np.where((shrunk > 0) | (attempt < 2), 30.0, np.inf)
+        factor = np.clip(np.sqrt(2 / np.maximum(drop, 1e-12)), 0.1, largest)
         distance = np.where(poor, np.minimum(np.maximum(distance * factor, smallest), room), distance)
         values = line(np.where(poor, line.clip(centre + side * distance, group), np.nan), group)
         drop = np.where(poor, np.nan_to_num(found.value[:, 1:2] - values, posinf=1e9), drop)
@@ -127,18 +121,14 @@ def heavy_peaks(line: Line) -> tuple[Brackets, Array]:
     """The peaks that hold mass, each group's heaviest first, and their widths. A pole at a bound is not a peak."""
     if not line.discrete:
         curve, lower, upper = line.curve, line.lower, line.upper
-        line = replace(line, curve=lambda x, g: _finite(curve(x, g)) + log_jacobian(x, lower[g], upper[g]))
+        line = replace(line, curve=lambda x, g: finite_or(curve(x, g), -np.inf) + log_jacobian(x, lower[g], upper[g]))
     found = every_peak(line, 2.0)
     width = widths(line, found)
     stretch = 0 if line.discrete else log_jacobian(found.x[:, 1], line.lower[found.group], line.upper[found.group])
     mass = found.value[:, 1] + np.log(width.sum(axis=1)) - stretch
-    order = best_first(mass, found.group)
+    order = leaders(mass, found.group)
     order = order[(mass > group_max(mass, found.group, len(line))[found.group] - NEGLIGIBLE)[order]]
     return found[order], width[order]
-
-
-def _finite(values: Array) -> Array:
-    return np.where(values < np.inf, values, -np.inf)
 
 
 @np.errstate(all="ignore")
@@ -151,9 +141,8 @@ def maximise(line: Line) -> Numbers:
         values = curve(x, group)
         if len(at := np.flatnonzero(values == np.inf)):
             step = np.maximum(1e-9 * np.abs(x[at]), 1e-120)
-            values[
-                at[(curve(x[at] + step, group[at]) == np.inf) | (curve(x[at] - step, group[at]) == np.inf)]
-            ] = -np.inf
+            stretch = (curve(x[at] + step, group[at]) == np.inf) | (curve(x[at] - step, group[at]) == np.inf)
+            values[at[stretch]] = -np.inf
         return values
 
     line = replace(line, curve=without_overflow)
@@ -175,25 +164,26 @@ def maximise(line: Line) -> Numbers:
         bound, end = bound[group], end[group]
         inner = np.where(np.isfinite(bound), bound + [[1], [16], [256]] * (end - bound), end)
         at_end, near, farther = line(line.clip(inner, group), group)
-        valley = line(line.clip((x + end) / 2, group), group) < value - 1e-6
+        valley = line(line.clip((x + end) / 2, group), group) < value - _VALLEY
         reached = (at_end >= value - noise(value)) & ~valley & ((inward * (x - end) <= 0) | (not line.discrete))
         unbounded = reached & np.isinf(bound)
         code[unbounded] = Status.UNBOUNDED.code
         reached &= ~unbounded & ~flat
         x[reached], error[reached], code[reached] = bound[reached], 0.0, Status.BOUNDARY.code
         # Toward a pole the density rises by equal steps in the log of the distance.
-        value[reached & (at_end - near > 1e-3) & (near - farther < 4 * (at_end - near))] = np.inf
-    order = best_first(value, group)
-    best = np.full(size, -1)
-    best[group[order][::-1]] = order[::-1]
+        value[reached & (at_end - near > _POLE_RISE) & (near - farther < 4 * (at_end - near))] = np.inf
+    best = leader_of(value, group, size)
     top = best[group]
-    apart = np.abs(x - x[top]) > (0.5 if line.discrete else 0.01 * np.minimum(width, width[top]).max(axis=1))
+    apart = np.abs(x - x[top]) > (0.5 if line.discrete else _SAME_PEAK * np.minimum(width, width[top]).max(axis=1))
     code[top[apart & (value >= value[top] - noise(value))]] = Status.NOT_UNIQUE.code
-    x, error, code = (
-        np.append(x, np.nan)[best],
-        np.append(error, 0)[best],
-        np.append(code, Status.NOT_CONVERGED.code)[best],
-    )
+    return chosen(x, error, code, best)
+
+
+def chosen(x: Array, error: Array, code: Array, best: Array) -> Numbers:
+    """Each problem's best candidate, withheld unless it is a maximum. A place of -1 means that there was none."""
+    blank = np.zeros((1, *x.shape[1:]))
+    code = np.append(code, Status.NOT_CONVERGED.code)[best].reshape(-1, *[1] * (x.ndim - 1))
+    x, error = (np.concatenate([part, blank])[best] for part in (x, error))
     return Numbers.of(np.where(code > Status.BOUNDARY.code, np.nan, x), error, code)
 
 
