@@ -135,7 +135,7 @@ class _Marginal:
         # For each rank, each problem's mode of that rank, or its last.
         counts = np.bincount(found.problem)
         first = np.cumsum(counts) - counts
-        self.leading = [first + np.minimum(rank, counts - 1) for rank in range(min(counts.max(), _MOST_MODES))]
+        self.leading = [first + np.minimum(rank, counts - 1) for rank in range(min(int(counts.max()), _MOST_MODES))]
         self.sd = np.where(maxima.settled[:, None], np.linalg.norm(maxima.frame, axis=2), 1.0)
         self.modes = nested.modes
         # A lower triangular frame gives each coordinate's mean and spread, given those before it.
