@@ -8,6 +8,9 @@ class BayespeError(Exception):
 class ModelError(BayespeError):
     """The model or its data have no posterior. The message names the variable and the cause."""
 
+    #: Where one value is at fault: the name of its array, and its index there.
+    place: tuple[str, tuple[int, ...]] | None = None
+
 
 class NoExactPosterior(BayespeError):
     """There is no closed form, and quadrature does not apply or cannot reach its accuracy."""

@@ -1,6 +1,6 @@
 """Numbers that carry their error and, where they are withheld, the reason."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -32,10 +32,12 @@ class Status(StrEnum):
 
     @property
     def code(self) -> int:
+        """The place of this status among all, as arrays store it."""
         return STATUSES.index(self)
 
     @property
     def reason(self) -> str:
+        """What this status means, in words."""
         return _REASONS[self]
 
 
@@ -86,6 +88,11 @@ class Numbers:
 
     def __getitem__(self, index: Any) -> "Numbers":
         return Numbers(self.value[index], self.error[index], self.code[index])
+
+    def split(self, sizes: Mapping[str, int]) -> dict[str, "Numbers"]:
+        """Consecutive parts of these sizes."""
+        ends = np.cumsum(list(sizes.values()))
+        return {name: self[end - size : end] for (name, size), end in zip(sizes.items(), ends, strict=True)}
 
     def where(self, mask: Array, other: "Numbers") -> "Numbers":
         """Take ``other`` where the mask holds."""

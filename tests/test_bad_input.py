@@ -70,6 +70,7 @@ minimax = partial(bpe.minimax, model=MODEL, loss=Squared())
 calibrate = partial(bpe.calibrate, model=MODEL, simulations=1)
 check_sampler = partial(bpe.check_sampler, sampler=independent)
 assert_passes = partial(testing.assert_sampler_passes, sampler=independent, case="bounded")
+fit_many = partial(bpe.fit_many, model=MODEL, datasets=[{"y": 3}])
 estimate = partial(POST.estimate, loss=Squared())
 from_quantiles = partial(declared, priors.from_quantiles, quantiles={0.1: 1, 0.9: 2})
 from_samples = partial(declared, priors.from_samples, samples=SAMPLES)
@@ -85,6 +86,15 @@ REFUSED = [
     ([fit, calibrate, assert_passes, POST.to_arviz], "draws", [*NOT_COUNT, None, 0]),
     ([fit, POST.to_arviz], "draws", [10**12]),
     ([fit], "chains", [*NOT_COUNT, None, 0]),
+    ([check_sampler, fit_many], "draws", [*NOT_COUNT, None, 0]),
+    ([check_sampler, fit_many], "progress", NOT_FLAG),
+    ([check_sampler], "models", NOT_WORD),
+    ([fit_many], "quantiles", [*NOT_REAL, None, [0], [0.5, 1]]),
+    ([fit_many], "sample", NOT_FLAG),
+    ([fit_many], "executor", NOT_EXECUTOR),
+    ([fit_many], "checkpoint", NOT_PATH[1:]),
+    ([fit_many], "columns", ["y", ["y"], 3]),
+    ([fit_many], "datasets", [None, 3, "table.csv"]),
     ([fit], "precision", NOT_LEVEL),
     ([fit, calibrate], "progress", NOT_FLAG),
     ([fit, risk, bayes_risk, calibrate, check_sampler, assert_passes, POST.conflict, POST.to_arviz], "seed", NOT_COUNT),

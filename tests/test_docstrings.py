@@ -9,10 +9,11 @@ from typing import Any
 import pytest
 
 import bayespe as bpe
+from bayespe.posterior.conflict import Conflict
 from bayespe.posterior.sensitivity import Sensitivity
 
 OBJECTS = [getattr(module, name) for module in (bpe, bpe.losses, bpe.priors, bpe.testing) for name in module.__all__]
-CLASSES = [*filter(inspect.isclass, OBJECTS), Sensitivity]
+CLASSES = [*filter(inspect.isclass, OBJECTS), Conflict, Sensitivity]
 MEMBERS = {
     f"{cls.__name__}.{name}": getattr(cls, name) for cls in CLASSES for name in vars(cls) if not name.startswith("_")
 }
@@ -22,7 +23,7 @@ PROPERTIES = {name: member for name, member in MEMBERS.items() if isinstance(mem
 RECORDS = {cls.__name__: cls for cls in CLASSES if dataclasses.is_dataclass(cls)}
 
 #: These do not yet keep to the rules.
-INCOMPLETE = {"check_sampler", "fit_many", "Estimate", "Evidence", "Fits", "SamplerReport", "Status"}
+INCOMPLETE = {"Estimate", "Evidence"}
 
 
 def each(things):

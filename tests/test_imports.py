@@ -6,9 +6,42 @@ from pathlib import Path
 import bayespe
 
 #: A module may import from its own entry and from those before it.
-ORDER = """errors names numbers progress files foreign arguments functions catalogue numerics graph model labels laws losses
-actions compile conjugate simplify solvers sampling validation estimates pipeline posterior api pipeline.batches priors
-classical decision validation.samplers testing plots cli""".split()
+ORDER = [
+    "errors",
+    "names",
+    "numbers",
+    "progress",
+    "files",
+    "foreign",
+    "arguments",
+    "functions",
+    "catalogue",
+    "numerics",
+    "graph",
+    "model",
+    "labels",
+    "laws",
+    "losses",
+    "actions",
+    "compile",
+    "conjugate",
+    "simplify",
+    "solvers",
+    "sampling",
+    "validation",
+    "estimates",
+    "pipeline",
+    "posterior",
+    "api",
+    "pipeline.batches",
+    "priors",
+    "classical",
+    "decision",
+    "validation.samplers",
+    "testing",
+    "plots",
+    "cli",
+]
 ROOT = Path(bayespe.__file__).parent
 
 

@@ -12,13 +12,14 @@ from oracles import assert_summaries, build, of
 from scipy import stats
 
 import bayespe as bpe
-from bayespe.conjugate.rules import LIKELIHOODS, PRIORS, RULES
 from bayespe.model.blocks import find_blocks
+from bayespe.model.families import FAMILIES
 from bayespe.model.read import read
 from bayespe.model.support import find_support
 from bayespe.solvers.integrated import integrate
 from bayespe.solvers.quadrature import FULL
 
+RULES = [(name, argument) for name, family in FAMILIES.items() for argument in family.kernels]
 Y = np.array([0.7, 1.9, 1.2, 3.1])
 
 
@@ -142,9 +143,7 @@ def test_near_miss_is_not_given_the_formula(rule):
 
 
 @pytest.mark.parametrize(
-    "rule",
-    [(rule.family, rule.argument) for rule in LIKELIHOODS if rule.argument != "mu" or rule.family != "VonMises"],
-    ids="-".join,
+    "rule", [(name, argument) for name, argument in RULES if argument != "value" and name != "VonMises"], ids="-".join
 )
 def test_predictive_agrees_with_forward_draws(rule):
     prior, likelihood = PAIRS[rule]
@@ -161,18 +160,14 @@ def test_predictive_agrees_with_forward_draws(rule):
 
 
 def test_a_wrong_rule_is_caught_by_the_density(monkeypatch):
-    from dataclasses import replace
-
-    rule = RULES["Poisson", "mu"]
-    monkeypatch.setitem(RULES, ("Poisson", "mu"), replace(rule, kernel=lambda value: rule.kernel(value + 1e-4)))
+    right = FAMILIES["Poisson"].kernels["mu"]
+    monkeypatch.setitem(FAMILIES["Poisson"].kernels, "mu", lambda value: right(value + 1e-4))
     assert bpe.exact(build(lambda: poisson(gamma()))).method == "quadrature"
 
 
 def test_the_manual_lists_exactly_the_rules():
     page = (Path(__file__).parent.parent / "docs" / "closed-forms.md").read_text("utf-8")
-    assert set(re.findall(r"^\| `(\w+)` \| `(\w+)` \|", page, re.M)) == {
-        (rule.family, rule.argument) for rule in PRIORS + LIKELIHOODS
-    }
+    assert set(re.findall(r"^\| `(\w+)` \| `(\w+)` \|", page, re.M)) == {*RULES}
 
 
 shapes, units = st.floats(0.6, 50), st.integers(-9, 9).map(lambda power: 10.0**power)
@@ -237,3 +232,9 @@ def test_normal_inverse_gamma_in_any_units(a, y, unit):
         pm.Normal("y", pm.Normal("mu", unit, 2 * variance**0.5), pm.math.sqrt(variance), observed=np.array(y) * unit)
 
     assert_agrees_with_quadrature(build(declare), 1e-5)
+
+
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.log_normaliser])
+def test_a_kernel_less_its_normaliser_is_the_log_density(name):
+    family, x = FAMILIES[name], np.array([0.1, 0.6])
+    assert family.logpdf(x, 2.5, 0.7) == pytest.approx(family.scipy(2.5, 0.7).logpdf(x))

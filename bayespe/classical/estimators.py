@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bayespe.api import fit
-from bayespe.arguments import Data, Model, Seed, one_of
+from bayespe.arguments import Data, Model, Seed
 from bayespe.classical.matching import Matching
 from bayespe.errors import ModelError, NoExactPosterior
 from bayespe.estimates.quantity import at_point, of_model
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _MOST_DIRECTIONS = 2000
+#: For the delta method, in standard errors: curvature and rounding then both cost about eight digits.
+_STEP = 1e-4
 
 
 def mle(model: Model | None = None, *, data: Data | None = None, potentials: str | None = None) -> Estimate:
@@ -44,7 +46,7 @@ def mle(model: Model | None = None, *, data: Data | None = None, potentials: str
         Its ``error`` is the standard error from the observed information; it is NaN on a boundary or at a corner.
     """
     spec = read(model, data)
-    support, likelihood = find_support(spec), _likelihood(spec, potentials)
+    support, likelihood = find_support(spec), likelihood_of(spec, potentials)
     found = maximum(spec, likelihood, support)
     return _estimate(spec, found, error_directions(likelihood, support, found))
 
@@ -69,17 +71,12 @@ def moments(model: Model | None = None, *, data: Data | None = None, potentials:
     """
     spec = read(model, data)
     support = find_support(spec)
-    matching = Matching(spec, _likelihood(spec, potentials), support)
+    matching = Matching(spec, likelihood_of(spec, potentials), support)
     return _estimate(
         spec, matching.estimates(spec), [(matching.density.names, matching.density.rows, matching.error_directions())]
     )
 
 
-def _likelihood(spec: Spec, potentials: str | None) -> Spec:
-    return likelihood_of(spec, one_of("potentials", potentials, (None, "prior", "likelihood")))
-
-
-@np.errstate(all="ignore")
 def _estimate(
     spec: Spec, found: Mapping[str, Numbers], factors: list[tuple[tuple[str, ...], Array, Array]]
 ) -> Estimate:
@@ -97,7 +94,7 @@ def _estimate(
         for j, name in enumerate(names):
             errors[name][rows[:, j]] = np.linalg.norm(slopes[:, j], axis=1)
             if total <= _MOST_DIRECTIONS:
-                moves[name][rows[:, j, None], columns] = 1e-4 * slopes[:, j]
+                moves[name][rows[:, j, None], columns] = _STEP * slopes[:, j]
     quantities, numbers = of_model(spec), {}
     for name, quantity in quantities.items():
         point = at_point(quantity, found, quantities)
@@ -111,7 +108,8 @@ def _estimate(
                 quantity.compute({key: found[key].value[:, None] + side * moves[key] for key in quantity.needs}) * 1.0
                 for side in (1, -1)
             )
-            errors[name] = np.linalg.norm(up - down, axis=1) / 2e-4
+            with np.errstate(invalid="ignore", over="ignore"):  # A Deterministic may be infinite.
+                errors[name] = np.linalg.norm(up - down, axis=1) / (2 * _STEP)
         numbers[name] = Numbers(
             point.value, np.where(np.isfinite(point.value), errors.get(name, np.nan), np.nan), point.code
         )

@@ -12,8 +12,14 @@ from bayespe.solvers.coordinates import Coordinates, GroupDensity
 from bayespe.solvers.likelihood import maximum
 
 _MOST_PARAMETERS = 5
+#: Of the forward differences, in units of each coordinate's scale.
 _STEP = 1e-5
-_SOLVED = 1e-9
+#: A misfit of the moments, in sample sds, that is as small as quadrature can tell.
+_SOLVED = 1e-7
+#: A moment whose slope is below this does not depend on the parameters: it is the noise of quadrature over the step.
+_FLAT = 1e-5
+#: A density whose log integral is farther from zero has mass that quadrature did not reach.
+_NORMALISED = 1e-6
 
 
 class Matching:
@@ -41,14 +47,8 @@ class Matching:
         self.unit = np.where(sd > 0, sd, np.where(self.centre != 0, np.abs(self.centre), 1.0))
         self.hints = np.quantile(self.y, [0, 0.25, 0.5, 0.75, 1], axis=1).T
         best = self.density.columns({name: found.value for name, found in maximum(spec, likelihood, support).items()})
-        start = self.coordinates.unconstrain(
-            np.where(
-                np.isnan(best) | (best > 1e-3 * self.density.ceiling) & np.isinf(self.density.upper),
-                self.density.start,
-                best,
-            ),
-            self.problems,
-        )
+        lost = np.isnan(best) | (best > 1e-3 * self.density.ceiling) & np.isinf(self.density.upper)
+        start = self.coordinates.unconstrain(np.where(lost, self.density.start, best), self.problems)
         self.bounded = np.abs(self.coordinates.limits[0]) < 1e3
         self.u = np.nan_to_num(start, posinf=3, neginf=-3)
         self.scale = np.where(self.bounded, 1.0, np.maximum(1e-3 * np.abs(self.u), np.minimum(self.unit, 1.0)[:, None]))
@@ -65,7 +65,7 @@ class Matching:
         )
         centre, unit = self.centre[problem], self.unit[problem]
         moments = [law.expect(lambda y, e, k=k: ((y - centre[e]) / unit[e]) ** k).value for k in orders]  # type: ignore[misc]
-        valid = np.abs(law.table.log_total) < 1e-6
+        valid = np.abs(law.table.log_total) < _NORMALISED
         return np.where(valid[:, None], np.transpose(moments), np.nan) - self._sample(orders).mean(axis=2)[problem]
 
     def _around(self, active: Array, steps: Array, orders: Array) -> Array:
@@ -90,11 +90,11 @@ class Matching:
         self.u[0] += moves[0, np.isfinite(self._around(first, moves[:1], every)[0]).sum(axis=1).argmax()]
         residual, slopes = (x[0] for x in self._linearised(first, every))
         self.u = kept
-        if np.abs(slopes[0]).max() < 1e-5:  # The mean is known, so the others are taken about it.
+        if np.abs(slopes[0]).max() < _FLAT:  # The mean is known, so the others are taken about it.
             self.centre = np.full_like(self.centre, self.centre[0] + residual[0] * self.unit[0])
             slopes[2::2] = 0
         chosen: list[int] = []
-        for index in np.flatnonzero(np.isfinite(slopes).all(axis=1) & (np.abs(slopes).max(axis=1) > 1e-5)):
+        for index in np.flatnonzero(np.isfinite(slopes).all(axis=1) & (np.abs(slopes).max(axis=1) > _FLAT)):
             rows = slopes[[*chosen, index]]
             if len(chosen) < self.dim and np.linalg.matrix_rank(
                 rows / np.linalg.norm(rows, axis=1, keepdims=True), 1e-3
@@ -122,7 +122,7 @@ class Matching:
         for _ in range(40):
             residual, self.slopes[active] = self._linearised(active, orders)
             misfit[active] = np.fmin(np.linalg.norm(residual, axis=1), misfit[active])
-            going = (misfit[active] > _SOLVED / 100) & np.isfinite(self.slopes[active]).all(axis=(1, 2))
+            going = (misfit[active] > _SOLVED / 1e4) & np.isfinite(self.slopes[active]).all(axis=(1, 2))
             active, residual = active[going], residual[going]
             if not len(active):
                 break
@@ -134,11 +134,8 @@ class Matching:
             self.u[active[better]] += trials[np.arange(len(active)), sizes.argmin(axis=1)][better]
             if not len(active := active[better]):
                 break
-        return np.where(
-            misfit < 100 * _SOLVED,
-            Status.OK.code,
-            np.where(np.isfinite(misfit), Status.NO_SOLUTION.code, Status.UNDEFINED.code),
-        )
+        unsolved = np.where(np.isfinite(misfit), Status.NO_SOLUTION.code, Status.UNDEFINED.code)
+        return np.where(misfit < _SOLVED, Status.OK.code, unsolved)
 
     def estimates(self, spec: Spec) -> dict[str, Numbers]:
         x, names = self.coordinates.constrain(self.u, self.problems)[0], np.array(self.density.names)
@@ -149,7 +146,6 @@ class Matching:
             for name in set(self.density.names)
         }
 
-    @np.errstate(all="ignore")
     def error_directions(self) -> Array:
         """A factor of the estimates' sampling covariance by the delta method, of shape (1, coordinate, direction)."""
         powers = self._sample(self.orders)[0]

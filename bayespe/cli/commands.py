@@ -53,15 +53,10 @@ def _check_outputs(options: argparse.Namespace) -> None:
     taken = [Path(path).resolve() for path in sources if path]
     for name in ("csv", "save", "report", "plot"):
         if path := getattr(options, name, None):
-            if (target := Path(path).resolve()) in taken or target.is_dir() or not target.parent.is_dir():
-                raise InputError(
-                    f"--{name} cannot write {path}: "
-                    + (
-                        "that would replace an input or another output."
-                        if target in taken
-                        else "it must be a file in a folder that exists."
-                    )
-                )
+            if (target := Path(path).resolve()) in taken:
+                raise InputError(f"--{name} cannot write {path}: that would replace an input or another output.")
+            if target.is_dir() or not target.parent.is_dir():
+                raise InputError(f"--{name} cannot write {path}: it must be a file in a folder that exists.")
             taken.append(target)
 
 
@@ -94,25 +89,14 @@ def _estimate(options: argparse.Namespace) -> Result:
         from bayespe.plots.report import page
 
         try:
-            source = (
-                inspect.getsource(inputs.build)
-                if inputs.build.__name__ != "<lambda>"
-                else Path(options.model).read_text("utf-8")
-            )
+            named = inputs.build.__name__ != "<lambda>"
+            source = inspect.getsource(inputs.build) if named else Path(options.model).read_text("utf-8")
         except (OSError, TypeError):
             source = model.str_repr()
         constants = [f"Set: {', '.join(options.set)}"] * bool(options.set)
+        title = options.model + (f" on {options.data}" if options.data else "")
         with replacing(options.report) as draft:
-            draft.write_text(
-                page(
-                    options.model + (f" on {options.data}" if options.data else ""),
-                    source,
-                    posterior,
-                    seed,
-                    inputs.notes + constants,
-                ),
-                "utf-8",
-            )
+            draft.write_text(page(title, source, posterior, seed, inputs.notes + constants), "utf-8")
 
     def record() -> dict[str, Any]:
         found = posterior.diagnostics
@@ -160,12 +144,10 @@ def _risk(options: argparse.Namespace) -> Result:
     name, _, number = options.loss.lower().replace("_", "-").partition(":")
     try:
         loss = getattr(bpe.losses, _LOSSES[name])(*([float(number)] if number else []))
-    except (KeyError, TypeError, ValueError) as error:
-        raise (
-            error
-            if isinstance(error, InputError)
-            else InputError(f"'{options.loss}' is not a loss; see 'bayespe risk --help'.")
-        ) from None
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"'{options.loss}' is not a loss; see 'bayespe risk --help'.") from None
     model, rules = gather(options).model(), options.rule or ["bayes", "map", "mle"]
     if options.bayes:
         found = bpe.bayes_risk(model, rules, loss, seed=options.seed)

@@ -3,7 +3,6 @@
 import argparse
 import inspect
 import json
-import re
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -127,8 +126,9 @@ class Inputs:
         try:
             find_support(spec)
         except ModelError as error:
-            if (place := re.match(r"(\w+)\[(\d+)\]", str(error))) and place[1] in values and self.table:
-                raise ModelError(f"{self._where(place[1], rows[int(place[2])])}: {error}") from None
+            name, index = error.place or ("", ())
+            if name in values and len(index) == 1 and self.table:
+                raise ModelError(f"{self._where(name, rows[index[0]])}: {error}") from None
             raise
         return model
 

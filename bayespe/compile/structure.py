@@ -1,7 +1,7 @@
 """Separates a graph into its structure, which decides the compiled code, and the arrays that are its inputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -11,9 +11,9 @@ import pytensor.tensor as pt
 from pytensor.graph.op import HasInnerGraph, Op
 
 from bayespe.graph.evaluate import Evaluator
-from bayespe.graph.kernels import fits
 from bayespe.graph.nodes import Node, is_number, uncovered
-from bayespe.model.breakpoints import nonnegative
+from bayespe.graph.operations import fits
+from bayespe.graph.signs import is_positive
 from bayespe.numbers import Array
 
 
@@ -45,11 +45,8 @@ class Structure:
             args = [built[arg] for arg in step.args]
             if step.kind == "Input":
                 scalar = all(step.single) and len(inputs) >= self.free
-                fresh = (
-                    ps.ScalarType(step.dtype)()
-                    if scalar
-                    else pt.tensor(dtype=step.dtype, shape=[1 if x else None for x in step.single])
-                )
+                shape = [1 if single else None for single in step.single]
+                fresh = ps.ScalarType(step.dtype)() if scalar else pt.tensor(dtype=step.dtype, shape=shape)
                 inputs.append(fresh if given is None else given[len(inputs)])
                 variable = pt.atleast_Nd(pt.as_tensor(inputs[-1]), n=len(step.single))
             elif step.kind == "Literal":
@@ -58,33 +55,20 @@ class Structure:
                 holds = [x if fitting else x.all() for x, fitting in zip(args[1:], step.payload, strict=True)]
                 variable = pt.switch(reduce(pt.and_, holds), args[0], -np.inf)
             else:
-                variable = (
-                    args[0].astype(step.dtype)
-                    if step.kind == "cast"
-                    else step.op(*args, return_list=True)[step.payload]
-                )
+                variable = args[0] if step.kind == "cast" else step.op(*args, return_list=True)[step.payload]
             variable = pt.as_tensor(variable).astype(step.dtype)
             # An axis broadcasts only if known to have length one. SpecifyShape takes a second to compile.
-            if unknown := [
-                axis for axis, single in enumerate(step.single) if single and variable.type.shape[axis] != 1
-            ]:
-                variable = pt.expand_dims(
-                    variable[tuple(0 if axis in unknown else slice(None) for axis in range(variable.ndim))], unknown
-                )
+            unknown = [axis for axis, single in enumerate(step.single) if single and variable.type.shape[axis] != 1]
+            if unknown:
+                first = tuple(0 if axis in unknown else slice(None) for axis in range(variable.ndim))
+                variable = pt.expand_dims(variable[first], unknown)
             built.append(variable)
         return inputs, [[built[index] for index in group] for group in self.outputs]
 
     def text(self) -> str | None:
         """A description that holds in any process, or None if an operation carries state of its own."""
         try:
-            return repr(
-                [
-                    (_describe(getattr(step, field)) if field == "op" else getattr(step, field))
-                    for step in self.steps
-                    for field in Step.__slots__
-                ]
-                + [self.free, self.outputs]
-            )
+            return repr(([replace(step, op=_describe(step.op)) for step in self.steps], self.free, self.outputs))
         except LookupError:
             return None
 
@@ -149,7 +133,7 @@ class _Splitter:
                 wall = args[0].free or is_number(other, -np.inf)
                 if wall and shape(kept) == shape(node) and kept.dtype == node.dtype and self._sure(args[0], truth):
                     return self.number(kept)
-        unchanged = node.kind == "Alloc" or (node.kind == "abs" and nonnegative(args[0], self.evaluate))
+        unchanged = node.kind == "Alloc" or (node.kind == "abs" and is_positive(args[0], self.evaluate, or_zero=True))
         if unchanged and shape(args[0]) == shape(node):
             return self.number(args[0])
         if node.kind == "second" and shape(args[1]) == shape(node):
@@ -176,27 +160,7 @@ class _Splitter:
             every = (kind != "or") == truth
             return (all if every else any)(self._sure(arg, truth) for arg in args if arg.free or every)
         if kind in (("ge", "gt") if truth else ("lt", "le", "eq")) and is_number(args[1], 0):
-            return _positive(args[0], self.evaluate)
+            return is_positive(args[0], self.evaluate)
         if kind in (("le", "lt") if truth else ("gt", "ge")) and is_number(args[1], 1):
             return uncovered(args[0]).kind == "sigmoid"
         return kind == "eq" and not truth and is_number(args[1], -np.inf) and uncovered(args[0]).kind in ("Free", "neg")
-
-
-def _positive(node: Node, evaluate: Evaluator) -> bool:
-    if not node.free:
-        return not node.data and bool((evaluate(node) > 0).all())
-    if node.kind in (
-        "DimShuffle",
-        "Subtensor",
-        "AdvancedSubtensor",
-        "Alloc",
-        "pow",
-        "reciprocal",
-        "sqrt",
-        "abs",
-        "sign",
-    ):
-        return _positive(node.args[0], evaluate)
-    if node.kind in ("add", "mul", "truediv"):
-        return all(_positive(arg, evaluate) for arg in node.args)
-    return node.kind in ("exp", "sigmoid", "softplus")

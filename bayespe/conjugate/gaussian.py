@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from scipy import sparse, special
 
-from bayespe.conjugate.kernel import Kernel, NotConjugate
 from bayespe.conjugate.scalars import improper, kernels_of, law_of
 from bayespe.conjugate.squares import GAUSSIAN, Rows, Squares, require_direct, rows_of, squares_of, triangles
 from bayespe.graph.links import Linker
@@ -15,6 +14,7 @@ from bayespe.laws.density import Density
 from bayespe.laws.families import Gamma, Normal, StudentT
 from bayespe.laws.joint import Joint, Points
 from bayespe.model.blocks import Block, components
+from bayespe.model.kernel import Kernel, NotConjugate
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array, Numbers, Status

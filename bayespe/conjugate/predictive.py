@@ -1,42 +1,43 @@
 """The distribution of a new observation, where its factor is conjugate to the posterior."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse, special
 
 from bayespe.conjugate.gaussian import Gaussian, student
-from bayespe.conjugate.kernel import Kernel, NotConjugate
-from bayespe.conjugate.rules import RULES
-from bayespe.conjugate.scalars import Conjugate, Dirichlet
+from bayespe.conjugate.scalars import Dirichlet
 from bayespe.graph.links import Link, Linker
 from bayespe.laws.density import Density
 from bayespe.laws.families import Beta, Gamma, Pareto
-from bayespe.laws.joint import Joint
+from bayespe.laws.joint import Independent, Joint
 from bayespe.laws.law import Law
 from bayespe.laws.mapped import Mapped
+from bayespe.model.families import family_of
+from bayespe.model.kernel import Kernel, NotConjugate
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
 from bayespe.numerics.line import Line
 
 
+def _flat(spec: Spec, shape: tuple[int, ...], x: Array) -> Array:
+    return np.broadcast_to(x, (*shape, spec.batch)).ravel()
+
+
 def matrices_of(spec: Spec, link: Link, shape: tuple[int, ...]) -> tuple[Array, dict[str, sparse.csr_array]]:
     """An affine link as its flat offset and a matrix for each variable."""
 
-    def flat(x: Array) -> Array:
-        return np.broadcast_to(x, (*shape, spec.batch)).ravel()
-
-    offset = flat(link.offset)
+    flat = partial(_flat, spec, shape)
     matrices: dict[str, Any] = {}
     for term in link.terms:
         name, columns = term.atom.payload, flat(term.index * spec.batch + np.arange(spec.batch))
-        matrix = sparse.csr_array(
-            (flat(term.coef), (np.arange(len(offset)), columns)), (len(offset), spec.size(name) * spec.batch)
-        )
+        size = len(columns), spec.size(name) * spec.batch
+        matrix = sparse.csr_array((flat(term.coef), (np.arange(size[0]), columns)), size)
         matrices[name] = matrices[name] + matrix if name in matrices else matrix
-    return offset, matrices
+    return flat(link.offset), matrices
 
 
 def linear_form(
@@ -51,9 +52,9 @@ def linear_form(
     if None in parts or set(matrices) - {name for joint in used for name in joint.laws}:
         return None
     centre, variance, nu = np.array([*parts, (offset, 0 * offset, np.inf + offset)]).swapaxes(0, 1)
-    return (
-        None if len(parts) > 1 and np.isfinite(nu).any() else (centre.sum(axis=0), variance.sum(axis=0), nu.min(axis=0))
-    )
+    if len(parts) > 1 and np.isfinite(nu).any():
+        return None
+    return centre.sum(axis=0), variance.sum(axis=0), nu.min(axis=0)
 
 
 def closed_predictive(spec: Spec, linker: Linker, joints: Sequence[Joint], factor: Factor) -> Law | None:
@@ -64,7 +65,7 @@ def closed_predictive(spec: Spec, linker: Linker, joints: Sequence[Joint], facto
         if family in ("Normal", "LogNormal") and args["mu"].free:
             law = _gaussian(spec, linker, joints, factor, shape)
             return law if family == "Normal" else Mapped(law, np.arange(law.size), lambda x, element: np.exp(x))
-        return _by_rule(spec, linker, joints, factor, shape)
+        return _by_kernel(spec, linker, joints, factor, shape)
     except NotConjugate:
         return None
 
@@ -84,56 +85,42 @@ def _gaussian(spec: Spec, linker: Linker, joints: Sequence[Joint], factor: Facto
         size, unit = term.coef, joint.unit[0]
     elif np.isfinite(nu).any():
         raise NotConjugate
-    return student(centre, np.sqrt(variance + unit * np.broadcast_to(size, (*shape, spec.batch)).ravel() ** 2), nu)
+    return student(centre, np.sqrt(variance + unit * _flat(spec, shape, size) ** 2), nu)
 
 
-def _by_rule(spec: Spec, linker: Linker, joints: Sequence[Joint], factor: Factor, shape: tuple[int, ...]) -> Density:
+def _by_kernel(spec: Spec, linker: Linker, joints: Sequence[Joint], factor: Factor, shape: tuple[int, ...]) -> Density:
     """The evidence of one more observation, as a function of its value."""
-    family, args = factor.distribution.family, dict(factor.distribution.args)
-    unknown = [name for name, node in args.items() if node.free]
-    if len(unknown) != 1 or (family, unknown[0]) not in RULES:
+    name, args, flat = factor.distribution.family, dict(factor.distribution.args), partial(_flat, spec, shape)
+    family = family_of("Binomial" if name == "Multinomial" else name)  # That is each element's marginal.
+    unknown = [key for key, node in args.items() if node.free]
+    if len(unknown) != 1 or unknown[0] not in family.kernels:
         raise NotConjugate
     link = linker(args.pop(unknown[0]))
     if len(link.terms) != 1 or not link.direct:
         raise NotConjugate
-    term, rule = link.terms[0], RULES["Binomial" if family == "Multinomial" else family, unknown[0]]
+    term = link.terms[0]
     joint = next((joint for joint in joints if term.atom.payload in joint.laws), None)
-    posterior = joint.laws[term.atom.payload] if isinstance(joint, Conjugate | Dirichlet) else None
-    if family == "Categorical" and isinstance(joint, Dirichlet):
+    posterior = joint.laws[term.atom.payload] if isinstance(joint, Independent | Dirichlet) else None
+    if name == "Categorical" and isinstance(joint, Dirichlet):
         return _categorical(spec, link, joint, shape)
-    if rule.base is None or not isinstance(posterior, Beta | Gamma | Pareto):
+    if name == "Categorical" or not isinstance(posterior, Beta | Gamma | Pareto) or not term.coef.all():
         raise NotConjugate
-
-    def flat(x: Array) -> Array:
-        return np.broadcast_to(x, (*shape, spec.batch)).ravel()
-
     known = {
-        name: flat(spec.evaluate(node)[..., None, :] if family == "Multinomial" else spec.evaluate(node)) * 1.0
-        for name, node in args.items()
+        key: flat(spec.evaluate(node)[..., None, :] if name == "Multinomial" else spec.evaluate(node)) * 1.0
+        for key, node in args.items()
     }
-    offset, coef, source, base = (
-        flat(link.offset),
-        flat(term.coef),
-        flat(term.index * spec.batch + np.arange(spec.batch)),
-        rule.base,
-    )
+    offset, coef, source = map(flat, (link.offset, term.coef, term.index * spec.batch + np.arange(spec.batch)))
 
-    @np.errstate(all="ignore")
+    @np.errstate(all="ignore")  # It is scanned out to the ends of floating point.
     def curve(y: Array, element: Array) -> Array:
-        given = {name: values[element] for name, values in known.items()}
-        kernel = rule.kernel(value=y, **given)
-        moved = kernel.through(offset[element], coef[element], link.power)
-        if moved is None:
+        given = {key: values[element] for key, values in known.items()}
+        kernel = family.kernels[unknown[0]](value=y, **given)
+        if kernel.log is None or (moved := kernel.through(offset[element], coef[element], link.power)) is None:
             raise NotConjugate
-        return (
-            base(value=y, **given)
-            + kernel.log * np.log(np.abs(coef[element]))
-            + _log_evidence(posterior, source[element], moved)
-        )
+        rescaled = kernel.log * np.log(np.abs(coef[element]))
+        return family.base(value=y, **given) + rescaled + _log_evidence(posterior, source[element], moved)
 
-    lower, upper = (np.broadcast_to(end, len(source)) * 1.0 for end in rule.support(**known))
-    if not coef.all():
-        raise NotConjugate
+    lower, upper = (np.broadcast_to(end, len(source)) * 1.0 for end in family.support(**known))
     curve(np.clip(1.0, lower, upper), np.arange(len(source)))
     assert factor.value is not None
     discrete = factor.value.dtype != "float64"
@@ -150,12 +137,8 @@ def _log_evidence(posterior: Beta | Gamma | Pareto, element: Array, kernel: Kern
     if isinstance(posterior, Beta) and kernel.log1m is not None:
         return special.betaln(first + kernel.log, second + kernel.log1m)
     if isinstance(posterior, Gamma) and set(kernel.powers) == {posterior.power}:
-        shape = first + kernel.log / posterior.power
-        return (
-            special.gammaln(shape)
-            - shape * np.log1p(kernel.powers[posterior.power] / second)
-            - (shape - first) * np.log(second)
-        )
+        shape, growth = first + kernel.log / posterior.power, np.log1p(kernel.powers[posterior.power] / second)
+        return special.gammaln(shape) - shape * growth - (shape - first) * np.log(second)
     if isinstance(posterior, Pareto) and kernel.log1m is None and not kernel.powers:
         return (kernel.log - first) * np.log(np.maximum(kernel.lower / second, 1))
     raise NotConjugate
@@ -167,13 +150,7 @@ def _categorical(spec: Spec, link: Link, joint: Dirichlet, shape: tuple[int, ...
         raise NotConjugate
     rows = np.broadcast_to(term.index * spec.batch + np.arange(spec.batch), (*shape, count, spec.batch))
     logs = np.log(joint.laws[joint.name].mean().value[rows.swapaxes(-1, -2).reshape(-1, count)])
-    ends = np.zeros(len(logs))
+    ends, every = np.zeros(len(logs)), np.arange(count)[None] * 1.0
     return Density(
-        Line(
-            curve=lambda y, e: logs[e, y.astype(int)],
-            lower=ends,
-            upper=ends + count - 1,
-            discrete=True,
-            hints=np.arange(count)[None] * 1.0,
-        )
+        Line(curve=lambda y, e: logs[e, y.astype(int)], lower=ends, upper=ends + count - 1, discrete=True, hints=every)
     )

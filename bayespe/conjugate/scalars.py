@@ -7,7 +7,6 @@ from operator import add
 import numpy as np
 from scipy import special
 
-from bayespe.conjugate.kernel import Kernel, NotConjugate
 from bayespe.conjugate.statistics import by_variable, gather, row_kernel, statistics
 from bayespe.errors import ModelError
 from bayespe.graph.links import Linker
@@ -15,6 +14,7 @@ from bayespe.laws.density import Density
 from bayespe.laws.families import Beta, Gamma, Normal, Pareto
 from bayespe.laws.joint import Independent, Joint, Points
 from bayespe.model.blocks import Block
+from bayespe.model.kernel import Kernel, NotConjugate
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
@@ -26,12 +26,9 @@ class Truncated(Density):
     """A known kernel whose constant has no formula that holds far out in a tail, and so is integrated."""
 
     def __init__(self, kernel: Kernel, name: str) -> None:
-        hints = np.nan_to_num(
-            np.angle(kernel.wave) if kernel.wave is not None else kernel.centre * np.ones_like(kernel.lower)
-        )
-        super().__init__(
-            Line(curve=lambda x, e: kernel[e](x), lower=kernel.lower, upper=kernel.upper, hints=hints[:, None])
-        )
+        hints = np.angle(kernel.wave) if kernel.wave is not None else kernel.centre * np.ones_like(kernel.lower)
+        line = Line(curve=lambda x, e: kernel[e](x), lower=kernel.lower, upper=kernel.upper, hints=hints[:, None])
+        super().__init__(line)
         self.name = name
 
     def __str__(self) -> str:
@@ -74,17 +71,13 @@ def kind_of(kernel: Kernel, name: str) -> str:
     """The family that the kernel's terms belong to."""
     powers = [k for k, rate in kernel.powers.items() if _present(rate)]
     kinds = ["Gamma"] * len(powers) + ["Beta"] * _present(kernel.log1m)
-    kinds = (
-        (kinds or ["Pareto"] * _present(kernel.log))
-        + ["Normal"] * _present(kernel.precision)
-        + ["VonMises"] * _present(kernel.wave)
-    )
+    kinds = kinds or ["Pareto"] * _present(kernel.log)
+    kinds += ["Normal"] * _present(kernel.precision) + ["VonMises"] * _present(kernel.wave)
     if len(kinds) > 1:
         raise NotConjugate(f"the prior of '{name}' is not conjugate to its likelihood")
     return kinds[0] if kinds else "Uniform"
 
 
-@np.errstate(all="ignore")
 def law_of(kernel: Kernel, name: str) -> Density:
     """The distribution with this kernel."""
     kind, lower, upper = kind_of(kernel, name), kernel.lower, kernel.upper
@@ -106,27 +99,15 @@ def law_of(kernel: Kernel, name: str) -> Density:
     return law
 
 
-def _own_kernel(support: Support, name: str) -> Kernel:
-    return Kernel(lower=support.lower[name].ravel(), upper=support.upper[name].ravel())
-
-
 def kernels_of(
     spec: Spec, support: Support, linker: Linker, factors: Sequence[Factor], names: Sequence[str]
 ) -> dict[str, Kernel]:
     """For each variable, the sum of what the factors say of it."""
-    kernels = {name: _own_kernel(support, name) for name in names}
+    kernels = {name: Kernel(lower=support.lower[name].ravel(), upper=support.upper[name].ravel()) for name in names}
     for factor in factors:
         for name, kernel in by_variable(factor, statistics(spec, linker, factor)):
             kernels[name] += kernel
     return kernels
-
-
-class Conjugate(Independent):
-    """Independent elements, with the kernels that predictive distributions are built from."""
-
-    def __init__(self, laws: dict[str, Density], kernels: dict[str, Kernel], notes: list[str]) -> None:
-        super().__init__(laws, [f"{name}: {law}" for name, law in laws.items()] + notes)
-        self.kernels = kernels
 
 
 def solve_scalars(spec: Spec, support: Support, linker: Linker, block: Block) -> Joint:
@@ -139,38 +120,29 @@ def solve_scalars(spec: Spec, support: Support, linker: Linker, block: Block) ->
         if prior.distribution.family != "Mixture"
     }
     laws: dict[str, Density] = {}
-    kernels, notes = {}, []
+    notes = []
     for name, prior in priors.items():
         if prior.distribution.family == "Mixture":
             laws[name] = _mixture(spec, linker, prior, evidence[name])
             continue
         own = matched[name]
-        kernel = kernels[name] = own + evidence[name]
+        kernel = own + evidence[name]
         if prior.distribution.family == "Dirichlet":
-            if (
-                len(priors) > 1
-                or kind_of(kernel, name) not in ("Pareto", "Uniform")
-                or (kernel.lower > 0).any()
-                or (kernel.upper < 1).any()
-            ):
+            cut = (kernel.lower > 0).any() or (kernel.upper < 1).any()
+            if len(priors) > 1 or kind_of(kernel, name) not in ("Pareto", "Uniform") or cut:
                 raise NotConjugate(f"the Dirichlet prior of '{name}' is not conjugate to its likelihood")
             return Dirichlet(name, (kernel.log + 1).reshape(-1, spec.shape(name)[-1], spec.batch))
         laws[name] = law_of(kernel, name)
-        if (
-            isinstance(laws[name], Normal)
-            and laws[name].size == 1
-            and _present(own.precision)
-            and _present(evidence[name].precision)
-        ):
+        informed = _present(own.precision) and _present(evidence[name].precision)
+        if isinstance(laws[name], Normal) and laws[name].size == 1 and informed:
             weight = (own.precision / kernel.precision).item()
             notes.append(
                 f"posterior mean of {name} = {1 - weight:.6g} x sample mean {evidence[name].centre.item():.6g} "
                 f"+ {weight:.6g} x prior mean {own.centre.item():.6g}"
             )
-    return Conjugate(laws, kernels, notes)
+    return Independent(laws, [f"{name}: {law}" for name, law in laws.items()] + notes)
 
 
-@np.errstate(all="ignore")
 def _mixture(spec: Spec, linker: Linker, prior: Factor, evidence: Kernel) -> Mixture:
     """Each component is updated by itself, and its weight by how well it predicted the data."""
     mixture, name = prior.distribution, prior.name
@@ -193,7 +165,8 @@ def _mixture(spec: Spec, linker: Linker, prior: Factor, evidence: Kernel) -> Mix
         x, rows = after.centre(), np.arange(after.size)
         predicted = before.logpdf(x, rows) + np.where(empty, -np.inf, evidence(x)) - after.logpdf(x, rows)
         parts.append(after)
-        log_weights.append(np.log(np.broadcast_to(weights[..., index, :], shape)).ravel() + predicted)
+        with np.errstate(divide="ignore"):  # A weight may be zero.
+            log_weights.append(np.log(np.broadcast_to(weights[..., index, :], shape)).ravel() + predicted)
     return Mixture(parts, np.array(log_weights))
 
 
@@ -219,19 +192,14 @@ class Dirichlet(Joint):
         constant = special.gammaln(self.a.sum(axis=1)).sum() - special.gammaln(self.a).sum()
         return special.xlogy(self.a.reshape(-1, 1) - 1, points[self.name]).sum(axis=0) + constant
 
-    @np.errstate(all="ignore")
     def mode(self) -> dict[str, Numbers]:
         excess = self.a - 1
         poles = (excess < 0).sum(axis=1, keepdims=True)
         # With two categories a single pole is a point; with more it is a whole face of the simplex.
         shares = np.where(poles == 1, excess >= 0, excess) * 1.0
-        mode = shares / shares.sum(axis=1, keepdims=True)
-        code = np.where(
-            mode.all(axis=1, keepdims=True), Status.INTERIOR.code, Status.BOUNDARY.code
-        ) + 0 * excess.astype(int)
-        found = Numbers.of(mode.ravel(), status=code.ravel()).without(np.isnan(mode).ravel(), Status.NOT_UNIQUE)
-        return {
-            self.name: found.without(
-                np.broadcast_to(poles > (self.a.shape[1] == 2), mode.shape).ravel(), Status.UNBOUNDED
-            )
-        }
+        with np.errstate(divide="ignore", invalid="ignore"):  # A flat density has no shares, and no one mode.
+            mode = shares / shares.sum(axis=1, keepdims=True)
+        inside, unbounded = mode.all(axis=1, keepdims=True), poles > (self.a.shape[1] == 2)
+        codes = [Status.UNBOUNDED.code, Status.NOT_UNIQUE.code, Status.INTERIOR.code]
+        code = np.select([unbounded, np.isnan(mode), inside], codes, Status.BOUNDARY.code)
+        return {self.name: Numbers.of(np.where(unbounded, np.nan, mode).ravel(), status=code.ravel())}

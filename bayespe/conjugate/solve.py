@@ -3,19 +3,21 @@
 import numpy as np
 
 from bayespe.conjugate.gaussian import solve_gaussian
-from bayespe.conjugate.kernel import NotConjugate
 from bayespe.conjugate.scalars import solve_scalars
 from bayespe.conjugate.squares import GAUSSIAN
 from bayespe.conjugate.wishart import solve_wishart
 from bayespe.graph.links import Linker
 from bayespe.laws.joint import Joint
 from bayespe.model.blocks import Block
+from bayespe.model.kernel import NotConjugate
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support, find_support
 from bayespe.numbers import EPSILON
 
 _OWN_CONSTRAINT = {"Dirichlet": "simplex", "Wishart": "other"}
 _CONFIRMED_DATA_SETS = 16
+#: In the log density, beyond rounding. A closed form that is off by less moves no estimate by more than this many sds.
+_AGREEMENT = 1e-7
 
 
 def closed_form(spec: Spec, support: Support, block: Block) -> Joint:
@@ -51,7 +53,6 @@ def _match(spec: Spec, support: Support, block: Block) -> Joint:
             raise refusal from None
 
 
-@np.errstate(all="ignore")
 def confirm(spec: Spec, block: Block, joint: Joint) -> None:
     """The model's log density and the posterior's must differ by one constant, at points from centre to tails."""
     levels = np.array([0.5, 0.03, 0.97, 1e-3, 1 - 1e-3])
@@ -59,13 +60,14 @@ def confirm(spec: Spec, block: Block, joint: Joint) -> None:
     own, claimed = spec.logp(points, block.factors), joint.logpdf(points)
     usable = np.isfinite(claimed)  # A point may round onto a pole.
     # Rounding grows with the size of the terms that cancel, for which these stand.
-    ratios = np.concatenate([np.abs(x).max(axis=1) / np.ptp(x, axis=1) for x in points.values()])
+    with np.errstate(all="ignore"):  # An element may be the same at all points.
+        ratios = np.concatenate([np.abs(x).max(axis=1) / np.ptp(x, axis=1) for x in points.values()])
     ratios = ratios[np.isfinite(ratios)]
     counts = sum(float(np.abs(x).sum()) for x in spec.data.values() if x.dtype.kind == "i")
     squares = 0.0 if any(f.distribution.family in GAUSSIAN for f in block.factors) else 1e3 * (ratios**2).sum()
     rows = sum(x.size for x in spec.data.values())
-    tolerance = 1e-7 + 100 * EPSILON * (
+    tolerance = _AGREEMENT + 100 * EPSILON * (
         np.abs(own[usable]).max(initial=0) + (10 + rows**0.5) * ratios.sum() + 30 * counts + squares
     )
-    if usable.sum() < 2 or not np.ptp((own - claimed)[usable]) <= tolerance:
+    if usable.sum() < 2 or not np.ptp(own[usable] - claimed[usable]) <= tolerance:
         raise NotConjugate(f"the closed form that {block} seemed to have does not match the model's density")

@@ -1,20 +1,24 @@
 """Gaussian factors as rows of a least-squares problem, and those rows compressed to sufficient statistics."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from bayespe.conjugate.kernel import NotConjugate
 from bayespe.conjugate.statistics import counted, not_linear
 from bayespe.graph.links import Link, Linker
 from bayespe.graph.nodes import Node, uncovered
+from bayespe.model.blocks import Scales, scaled_summands
+from bayespe.model.kernel import NotConjugate
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
 from bayespe.numerics.line import ranks
 
 GAUSSIAN = ("Normal", "LogNormal", "MvNormal")
+#: Whitening makes a term for each element, so its cost grows with the square of this.
+_LARGEST_COVARIANCE = 1000
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -28,31 +32,28 @@ class Squares:
     power: float = 0.0
 
 
-@np.errstate(all="ignore")
 def squares_of(spec: Spec, linker: Linker, factor: Factor) -> list[Squares]:
     family, args = factor.distribution.family, factor.distribution.args
     if family not in GAUSSIAN:
-        return _written_out(spec, linker, factor, factor.logp, np.ones(1))
+        return [_square(spec, linker, factor, *part) for part in scaled_summands(spec, factor.logp, fully=True)]
     assert factor.value is not None
     value = linker(factor.value)
     if family == "LogNormal":
         if value.terms:
             raise NotConjugate(f"the LogNormal prior of '{factor.name}' is not conjugate to its likelihood")
-        value = Link.known(np.log(value.offset))
+        with np.errstate(all="ignore"):  # Rows that are missing may hold anything.
+            value = Link.known(np.log(value.offset))
     residual, spread = value - linker.affine(args["mu"]), linker(args["cov" if family == "MvNormal" else "sigma"])
     if spread.terms and not spread.monomial:
         raise NotConjugate(f"the spread of '{factor.name}' is not a known multiple of a power of one variable")
-    size, noise, index = (
-        (spread.terms[0].coef, spread.terms[0].atom, spread.terms[0].index)
-        if spread.terms
-        else (spread.offset, None, np.zeros(1, int))
-    )
+    term = spread.terms[0] if spread.terms else None
+    size, noise, index = (term.coef, term.atom, term.index) if term else (spread.offset, None, np.zeros(1, int))
     counts = counted(spec, factor, residual)
     if family != "MvNormal":
         if not (size > 0).all():
             raise NotConjugate(f"the spread of '{factor.name}' is not a positive multiple of one variable")
         return [Squares(residual * (1 / size), counts, noise, index, spread.power)]
-    if np.ptp(index) or residual.shape[-1] > 1000:
+    if np.ptp(index) or residual.shape[-1] > _LARGEST_COVARIANCE:
         raise NotConjugate(f"the covariance of '{factor.name}' is not a known matrix times one variable")
     try:
         root = np.linalg.cholesky(np.moveaxis(np.broadcast_to(size, (*spread.shape, size.shape[-1])), -1, 0))
@@ -63,33 +64,14 @@ def squares_of(spec: Spec, linker: Linker, factor: Factor) -> list[Squares]:
     ]
 
 
-def _written_out(spec: Spec, linker: Linker, factor: Factor, node: Node, weight: Array) -> list[Squares]:
-    """A log density that is a sum of squares of affine terms, as a random walk's or an autoregression's is."""
-    kind, args = node.kind, node.args
-    known = [spec.evaluate(arg) for arg in args if not arg.free]
-    free = [arg for arg in args if arg.free]
-    if not node.free:
-        return []
-    if kind in ("add", "sub", "neg") and all(spec.evaluate.shape(arg) == spec.evaluate.shape(node) for arg in free):
-        signs = [1 if kind == "add" or (kind == "sub" and place == 0) else -1 for place in range(len(args))]
-        return [
-            part
-            for sign, arg in zip(signs, args, strict=True)
-            for part in _written_out(spec, linker, factor, arg, sign * weight)
-        ]
-    if kind == "Join" and weight.size == 1:
-        return [part for arg in free for part in _written_out(spec, linker, factor, arg, weight)]
-    if (
-        args
-        and free == [args[0]]
-        and (kind in ("Check", "Alloc") or (kind in ("Sum", "DimShuffle") and weight.size == 1))
-    ):
-        return _written_out(spec, linker, factor, args[0], weight.reshape(1) if weight.size == 1 else weight)
-    if len(args) == 2 and len(free) == 1 and (kind == "mul" or (kind == "truediv" and args[0].free)):
-        return _written_out(spec, linker, factor, free[0], weight * known[0] if kind == "mul" else weight / known[0])
-    if (kind == "sqr" or (kind == "pow" and free == [args[0]] and (known[0] == 2).all())) and (weight < 0).all():
-        residual = linker.affine(args[0]) * np.sqrt(-2 * weight)
-        return [Squares(residual, np.broadcast_to(True, (*residual.shape, spec.batch)))]
+def _square(spec: Spec, linker: Linker, factor: Factor, term: Node, scales: Scales) -> Squares:
+    """A summand that is the square of an affine term, as those of a random walk or an autoregression are."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        weight = math.prod((spec.evaluate(scale) ** float(power) for scale, power in scales), start=np.ones(1))
+    powered = term.kind == "pow" and not term.args[1].free and (spec.evaluate(term.args[1]) == 2).all()
+    if (term.kind == "sqr" or powered) and (weight < 0).all():
+        residual = linker.affine(term.args[0]) * np.sqrt(-2 * weight)
+        return Squares(residual, np.broadcast_to(True, (*residual.shape, spec.batch)))
     if factor.role == "potential":
         raise NotConjugate(f"the Potential '{factor.name}' changes the density")
     raise NotConjugate(f"the {factor.distribution.family} distribution of '{factor.name}' is not Gaussian")

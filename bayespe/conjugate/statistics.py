@@ -1,4 +1,4 @@
-"""Applies the rules to a factor: its sufficient statistics, for each element of what it depends on."""
+"""A factor's sufficient statistics, for each element of what it depends on."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,51 +6,52 @@ from typing import Any
 
 import numpy as np
 
-from bayespe.conjugate.kernel import Kernel, NotConjugate
-from bayespe.conjugate.rules import RULES, Rule
 from bayespe.graph.links import Link, Linker
 from bayespe.graph.nodes import Node
+from bayespe.model.families import Family, family_of
+from bayespe.model.kernel import Kernel, NotConjugate
 from bayespe.model.records import Distribution, Factor
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
 
 
-def match(factor: Factor, distribution: Distribution) -> tuple[Rule, Node, dict[str, Node]]:
-    """The rule for the factor's one unknown argument, that argument, and the others."""
+def match(factor: Factor, distribution: Distribution) -> tuple[Family, str, dict[str, Node]]:
+    """The family, the name of the one argument that is unknown and has a kernel, and all the arguments."""
     if factor.value is None:
         raise NotConjugate(f"the Potential '{factor.name}' changes the density")
-    family, arguments = distribution.family, {"value": factor.value, **distribution.args}
-    unknown = [name for name, node in arguments.items() if node.free]
-    if not any(known == family for known, _ in RULES):
-        raise NotConjugate(f"no rule covers the {family} distribution of '{factor.name}'")
-    if len(unknown) != 1 or (family, unknown[0]) not in RULES:
-        raise NotConjugate(f"no rule covers '{factor.name}', a {family} with unknown {' and '.join(unknown)}")
-    return RULES[family, unknown[0]], arguments.pop(unknown[0]), arguments
+    name, arguments = distribution.family, {"value": factor.value, **distribution.args}
+    family, unknown = family_of(name), [key for key, node in arguments.items() if node.free]
+    if not family.kernels:
+        raise NotConjugate(f"no rule covers the {name} distribution of '{factor.name}'")
+    if len(unknown) != 1 or unknown[0] not in family.kernels:
+        raise NotConjugate(f"no rule covers '{factor.name}', a {name} with unknown {' and '.join(unknown)}")
+    return family, unknown[0], arguments
 
 
-@np.errstate(all="ignore")
 def row_kernel(spec: Spec, factor: Factor, distribution: Distribution) -> tuple[Kernel, Node]:
     """The kernel of each observation, and the expression that it is a function of."""
     wrapper = distribution.family if distribution.family in ("Truncated", "Censored") else None
     if wrapper and any(bound.free for bound in distribution.args.values()):
         raise NotConjugate(f"the bounds of '{factor.name}' are unknown")
-    rule, argument, others = match(factor, distribution.parts[0] if wrapper else distribution)
-    known = {name: spec.evaluate(node).astype(float) for name, node in others.items()}
-    if rule.family == "Categorical":
-        categories = np.arange(spec.evaluate.shape(argument)[-1])
-        known["value"] = known["value"][..., None, :] == categories[:, None]
-    kernel = rule.kernel(**known)
+    inner = distribution.parts[0] if wrapper else distribution
+    family, unknown, arguments = match(factor, inner)
+    argument = arguments.pop(unknown)
+    known = {name: spec.evaluate(node).astype(float) for name, node in arguments.items()}
+    if inner.family == "Categorical":
+        known["value"] = known["value"][..., None, :] == np.arange(spec.evaluate.shape(argument)[-1])[:, None]
+    with np.errstate(all="ignore"):  # A value on the edge of the support gives a statistic that ``gather`` refuses.
+        kernel = family.kernels[unknown](**known)
     if wrapper is None:
         return kernel, argument
     lower, upper = (spec.evaluate(distribution.args[side]) for side in ("lower", "upper"))
-    if wrapper == "Truncated" and rule.argument == "value":
+    if wrapper == "Truncated" and unknown == "value":
         return kernel + Kernel(lower=lower, upper=upper), argument
-    if wrapper == "Truncated" or rule.argument == "value":
+    if wrapper == "Truncated" or unknown == "value":
         raise NotConjugate(f"'{factor.name}' is {wrapper.lower()}, which adds a term in '{min(argument.free)}'")
     survived = known["value"] >= upper
-    if (known["value"] <= lower).any() or (survived.any() and not rule.censorable):
+    if (known["value"] <= lower).any() or (survived.any() and not family.censorable):
         raise NotConjugate(f"'{factor.name}' has censored values, whose probability is not conjugate")
-    return replace(kernel, log=np.where(survived, 0.0, kernel.log)) if rule.censorable else kernel, argument
+    return replace(kernel, log=np.where(survived, 0.0, kernel.log)) if family.censorable else kernel, argument
 
 
 def counted(spec: Spec, factor: Factor, link: Link) -> Array:

@@ -3,12 +3,12 @@
 import numpy as np
 from scipy import special
 
-from bayespe.conjugate.kernel import NotConjugate
 from bayespe.graph.links import Link, Linker
 from bayespe.laws.density import Density, Scattered
 from bayespe.laws.families import Gamma, StudentT
 from bayespe.laws.joint import Joint, Points
 from bayespe.model.blocks import Block
+from bayespe.model.kernel import NotConjugate
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array, Numbers, Status

@@ -12,6 +12,7 @@ from bayespe.decision.rules import apply_rule, is_sampled
 from bayespe.decision.statistic import Statistic, find_statistic
 from bayespe.estimates.quantity import of_model
 from bayespe.laws.joint import Points
+from bayespe.model.families import family_of
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array
@@ -52,11 +53,7 @@ def _truth(spec: Spec, names: Sequence[str], points: Points) -> Array:
 def _is_function_of(statistic: Statistic, problem: Problem, rule: Any, points: Points) -> bool:
     """Whether a rule gives the same for simulated data as for the stand-ins with the same statistic."""
     if rule == "moments":
-        return (
-            statistic.factor.distribution.family
-            in ("Bernoulli", "Binomial", "Poisson", "Exponential", "Gamma", "Geometric", "NegativeBinomial")
-            or not statistic.shape
-        )
+        return family_of(statistic.factor.distribution.family).mean_suffices or not statistic.shape
     if not callable(rule):
         return True
     spread = {name: x[:, np.linspace(0, x.shape[1] - 1, 500).astype(int)] for name, x in points.items()}

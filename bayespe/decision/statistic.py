@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from bayespe.classical.observation import Observation
-from bayespe.conjugate.kernel import Kernel, NotConjugate
 from bayespe.conjugate.statistics import by_variable, match, statistics
 from bayespe.errors import ModelError
 from bayespe.graph.links import Linker
 from bayespe.model.data import with_data_sets
+from bayespe.model.kernel import Kernel, NotConjugate
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array
@@ -69,8 +69,8 @@ class Statistic(ABC):
 class _Kernelled(Statistic):
     def __init__(self, spec: Spec, name: str, linker: Linker) -> None:
         super().__init__(spec, name)
-        self.rule, argument, others = match(self.factor, self.factor.distribution)
-        self.link, self.positive = linker(argument), linker.positive
+        self.family, unknown, others = match(self.factor, self.factor.distribution)
+        self.link, self.positive = linker(others.pop(unknown)), linker.positive
         self.known = {key: spec.evaluate(node) * 1.0 for key, node in others.items() if key != "value"}
 
     def kernel(self, observations: Array) -> Kernel:
@@ -97,7 +97,7 @@ class _Mean(_Kernelled):
         return np.exp(-0.5 * ((t - theta) / self.width) ** 2) / (self.width * np.sqrt(2 * np.pi))
 
     def observations(self, t: Array) -> Array:
-        return np.exp(self.argument(t)) if self.rule.family == "LogNormal" else self.argument(t)
+        return np.exp(self.argument(t)) if self.factor.distribution.family == "LogNormal" else self.argument(t)
 
     def of(self, observations: Array) -> Array:
         return self.kernel(observations).centre
@@ -108,8 +108,8 @@ class _LogRate(_Kernelled):
 
     def __init__(self, spec: Spec, name: str, linker: Linker) -> None:
         super().__init__(spec, name, linker)
-        assert self.rule.observe is not None
-        self.observe = self.rule.observe
+        assert self.family.observe is not None
+        self.observe = self.family.observe
         kernel = self.kernel(self.observe(rate=np.ones(1), **self.known))
         ((self.power, rate),) = kernel.powers.items()
         self.unit, self.gamma = float(rate[0]), float(kernel.log[0] / self.power)
@@ -139,21 +139,17 @@ class _Count(_Kernelled):
 
     def __init__(self, spec: Spec, name: str, linker: Linker) -> None:
         super().__init__(spec, name, linker)
-        coef, family = self.link.terms[0].coef, self.rule.family
-        if (family != "Poisson" and np.ptp(coef)) or not coef.all():
+        coef = self.link.terms[0].coef
+        if ("p" in self.family.kernels and np.ptp(coef)) or not coef.all():
             raise NotConjugate
         self.n = np.broadcast_to(self.known.get("n", 1.0), (*self.shape, 1))
-        self.least = self.n.size if family == "Geometric" else 0
+        self.lower, self.upper = self.family.support(**self.known)
+        self.least = self.lower * self.n.size
 
     def _law(self, theta: Array) -> Any:
-        if self.rule.family == "Poisson":
-            return stats.poisson(np.broadcast_to(self.link.terms[0].coef, self.n.shape).sum() * theta**self.link.power)
-        p = self.link.offset.flat[0] + self.link.terms[0].coef.flat[0] * theta
-        return (
-            stats.binom(self.n.sum(), p)
-            if self.rule.family in ("Bernoulli", "Binomial")
-            else stats.nbinom(self.n.sum(), p, loc=self.least)
-        )
+        assert self.family.total is not None
+        link = self.link
+        return self.family.total(self.n.sum(), link.offset.mean() + link.terms[0].coef.mean() * theta**link.power)
 
     def window(self, theta: Array) -> tuple[Array, Array]:
         law = self._law(theta)
@@ -173,8 +169,7 @@ class _Count(_Kernelled):
         return observations.reshape(-1, observations.shape[-1]).sum(axis=0)
 
     def is_possible(self, observations: Array) -> Array:
-        most = self.n if self.rule.family in ("Bernoulli", "Binomial") else np.inf
-        inside = (observations >= (self.rule.family == "Geometric")) & (observations <= most)
+        inside = (observations >= self.lower) & (observations <= self.upper)
         return (inside & (observations % 1 == 0)).all(axis=tuple(range(len(self.shape))))
 
 
@@ -229,10 +224,10 @@ def find_statistic(spec: Spec, support: Support) -> Statistic | None:
         return None
     try:
         ((_, kernel),) = by_variable(factor, statistics(spec, linker, factor))
-        rule = match(factor, factor.distribution)[0]
+        family = match(factor, factor.distribution)[0]
         kinds: Mapping[type[_Kernelled], bool] = {
-            _Mean: kernel.precision is not None, _LogRate: rule.observe is not None,
-            _Count: rule.family in ("Bernoulli", "Binomial", "Geometric", "NegativeBinomial", "Poisson"),
+            _Mean: kernel.precision is not None, _LogRate: family.observe is not None,
+            _Count: family.total is not None,
         }  # fmt: skip
         for kind in (kind for kind, applies in kinds.items() if applies):
             return kind(spec, name, linker)

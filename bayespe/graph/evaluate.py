@@ -7,8 +7,8 @@ import numpy as np
 
 from bayespe.errors import ModelError
 from bayespe.graph.fallback import CALL_COST
-from bayespe.graph.kernels import is_listed, kernel
 from bayespe.graph.nodes import Node, walk
+from bayespe.graph.operations import implementation, is_listed
 from bayespe.numbers import Array
 
 type Values = Mapping[str, Array]
@@ -52,7 +52,7 @@ class Evaluator:
                     "of the model, as with pm.Minibatch, pm.Simulator or a stray .dist()."
                 )
         try:
-            return kernel(node)(*(self._known[arg] for arg in node.args))
+            return implementation(node)(*(self._known[arg] for arg in node.args))
         except (ValueError, IndexError, AssertionError) as error:  # How NumPy and PyTensor refuse shapes and indices.
             raise Misfit(str(error).partition("\n")[0].strip()) from error
 
@@ -85,7 +85,7 @@ class Program:
         self._steps = [
             (
                 slot[node],
-                kernel(node),
+                implementation(node),
                 [slot[arg] for arg in node.args],
                 [slot[arg] for arg in node.args if last_use.get(arg) is node],
             )

@@ -1,4 +1,4 @@
-"""Runs a node in PyTensor itself, for every operation that has no kernel of ours."""
+"""Runs a node in PyTensor itself, for every operation that has no implementation of ours."""
 
 import threading
 from collections.abc import Callable, Iterator

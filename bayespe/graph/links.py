@@ -7,8 +7,9 @@ from functools import reduce
 import numpy as np
 
 from bayespe.graph.evaluate import Evaluator
-from bayespe.graph.kernels import kernel, reduced_axes
 from bayespe.graph.nodes import MOVES, Node, substitute
+from bayespe.graph.operations import implementation, reduced_axes
+from bayespe.graph.signs import is_positive
 from bayespe.numbers import Array
 
 MAX_TERMS = 5000
@@ -113,12 +114,8 @@ class Linker:
         """A node such as f(a[group], b) as f(a, b) and the index, so that its atom does not grow with the rows."""
         if node.ndim != 1 or not node.free:
             return None
-        if (
-            node.kind == "AdvancedSubtensor"
-            and node.args[0].ndim == 1
-            and node.args[1].dtype == "int64"
-            and not node.args[1].free
-        ):
+        indexes = node.kind == "AdvancedSubtensor" and node.args[0].ndim == 1
+        if indexes and node.args[1].dtype == "int64" and not node.args[1].free:
             return node.args[0], self.evaluate(node.args[1])
         rows = [arg for arg in node.args if node.elementwise and self.evaluate.shape(arg) != (1,)]
         parts = [self._before_indexing(arg) for arg in rows]
@@ -195,15 +192,16 @@ class Linker:
             def move(part: Array) -> Array:
                 parts = [np.broadcast_to(part.dtype.type(0), (*link.shape, 1)) for link in links]
                 parts[place] = part
-                return kernel(replace(node, dtype=part.dtype.name))(*parts, *rest)
+                return implementation(replace(node, dtype=part.dtype.name))(*parts, *rest)
 
             return links[place].moved(move)
 
         return placed(0) if count == 1 else _total([placed(place) for place in range(count)])
 
     def _is_positive(self, link: Link) -> bool:
-        term = link.terms[0] if link.monomial else None
-        return bool(term and term.atom.kind == "Free" and term.atom.payload in self.positive and (term.coef > 0).all())
+        if not link.monomial or not (link.terms[0].coef > 0).all():
+            return False
+        return is_positive(link.terms[0].atom, self.evaluate, self.positive)
 
     def _power(self, link: Link, exponent: float) -> Link | None:
         if not link.terms:

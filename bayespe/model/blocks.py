@@ -1,20 +1,24 @@
 """Splits a model into parts that are independent in the posterior."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
+import pytensor.tensor as pt
 from pytensor.tensor.elemwise import CAReduce
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from bayespe.graph.importer import apply
-from bayespe.graph.kernels import fits, kernel, reduced_axes
-from bayespe.graph.nodes import MOVES, Node, varying
+from bayespe.graph.nodes import MOVES, Node, constant, varying
+from bayespe.graph.operations import fits, implementation, reduced_axes
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
+
+#: Known arrays, each with the power 1 or -1.
+type Scales = tuple[tuple[Node, int], ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -70,8 +74,8 @@ def find_groups(spec: Spec, block: Block) -> list[Groups]:
     scalars = len(whole.names) == len(block.names)
     if scalars or any(spec.parameters[name].constraint for name in block.names):
         return [whole]
-    terms = [term for factor in block.factors for term in _summands(spec, factor.logp)]
-    tracer = _Tracer(spec, block)
+    terms = [term for factor in block.factors for term in summands(spec, factor.logp)]
+    tracer = Tracer(spec, block)
     labels = tracer.trace(terms)
     group = components(len(whole.names), *(np.concatenate([np.zeros(0, int), *ends]) for ends in tracer.edges))
     if not group.any():
@@ -91,28 +95,40 @@ def find_groups(spec: Spec, block: Block) -> list[Groups]:
     return found
 
 
-def _summands(spec: Spec, node: Node) -> list[Node]:
-    """Arrays whose elements add up to the sum of the node's: a Potential often sums its own terms."""
-    free = [arg for arg in node.args if arg.free]
-    if not node.free or not any(step.kind == "Sum" for step in varying([node])):
-        return [node] if node.free and 0 not in spec.evaluate.shape(node) else []
-    if node.kind == "Sum":
-        return _summands(spec, node.args[0])
-    if node.ndim == 0 and node.kind in ("add", "sub", "neg"):
-        signs = [
-            1 if node.kind == "add" or (node.kind == "sub" and place == 0) else -1 for place in range(len(node.args))
-        ]
-        parts = [(sign, part) for sign, arg in zip(signs, node.args, strict=True) for part in _summands(spec, arg)]
-        return [part if sign > 0 else apply(lambda x: -x, part) for sign, part in parts]
-    if node.ndim == 0 and len(node.args) == 2 and len(free) == 1:
-        known = next(arg for arg in node.args if not arg.free)
-        if node.kind == "mul" or (node.kind == "truediv" and known is node.args[1]):
-            scale = known if node.kind == "mul" else apply(lambda x: 1 / x, known)
-            return [apply(lambda x, c: x * c, part, scale) for part in _summands(spec, free[0])]
-    return [node]
+def summands(spec: Spec, node: Node) -> list[Node]:
+    """Arrays whose elements add up to the sum of the node's, less a constant: a Potential often sums its own terms."""
+    return [
+        reduce(lambda x, scale: apply(pt.mul if scale[1] > 0 else pt.true_div, x, scale[0]), scales, term)
+        for term, scales in scaled_summands(spec, node, fully=False)
+    ]
 
 
-class _Tracer:
+def scaled_summands(spec: Spec, node: Node, scales: Scales = (), *, fully: bool) -> Iterator[tuple[Node, Scales]]:
+    """The same, each with the known arrays that scale it.
+
+    It stops where no Sum lies beneath. ``fully`` goes on, and also past the checks on a distribution's arguments.
+    """
+    kind, shape, args = node.kind, spec.evaluate.shape, node.args
+    if not node.free or 0 in shape(node):
+        return
+    free, parts = [arg for arg in args if arg.free], []
+    if kind in ("add", "sub", "neg") and all(shape(arg) == shape(node) for arg in free):
+        last = scales if kind == "add" else (*scales, (constant(-1.0), 1))
+        parts = [*((arg, scales) for arg in args[:-1]), (args[-1], last)]
+    elif len(args) == 2 and len(free) == 1 and (kind == "mul" or (kind == "truediv" and args[0].free)):
+        parts = [(free[0], (*scales, (args[args[0] is free[0]], 1 if kind == "mul" else -1)))]
+    elif kind in ("Sum", "DimShuffle", "Join") and all(np.prod(shape(scale)) == 1 for scale, _ in scales):
+        parts = [(arg, scales) for arg in free]
+    elif (kind == "Alloc" or (kind == "Check" and fully)) and np.prod(shape(args[0])) == np.prod(shape(node)):
+        parts = [(args[0], scales)]
+    if not parts or not (fully or any(step.kind == "Sum" for step in varying([node]))):
+        yield node, scales
+        return
+    for arg, further in parts:
+        yield from scaled_summands(spec, arg, further, fully=fully)
+
+
+class Tracer:
     """Labels each array element with one coordinate that it depends on, and joins coordinates that meet."""
 
     def __init__(self, spec: Spec, block: Block) -> None:
@@ -144,7 +160,7 @@ class _Tracer:
             rest = [self.evaluate(arg) for arg in node.args[count:]]
             if not any(arg.free for arg in node.args[count:]) and all(x.shape[-1] == 1 for x in rest):
                 moved = [self.labels.get(arg, np.full((*self.evaluate.shape(arg), 1), -1)) for arg in node.args[:count]]
-                return kernel(replace(node, dtype="int64"))(*moved, *rest)
+                return implementation(replace(node, dtype="int64"))(*moved, *rest)
         if node.kind == "SearchsortedOp" and not node.args[0].free:
             return labels[0]
         if node.kind == "AdvancedSubtensor" and not node.args[0].free and node.args[0].ndim == len(node.args) - 1:

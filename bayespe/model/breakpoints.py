@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayespe.graph.evaluate import Evaluator
 from bayespe.graph.fallback import inner_calls
-from bayespe.graph.kernels import is_listed
 from bayespe.graph.links import Link, Linker
 from bayespe.graph.nodes import Node, is_number, uncovered, varying, walk
+from bayespe.graph.operations import is_listed
+from bayespe.graph.signs import is_positive
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
@@ -73,10 +73,9 @@ def _is_simple(node: Node) -> bool:
 def _roots(link: Link, size: int, batch: int, most: int) -> Array:
     """The values at which the link is zero, thinned evenly to ``most`` for each element."""
     term = link.terms[0]
-    with np.errstate(all="ignore"):
-        rows, roots = map(
-            np.ravel, np.broadcast_arrays(term.index * batch + np.arange(batch), -link.offset / term.coef)
-        )
+    with np.errstate(all="ignore"):  # A coefficient of zero gives no root.
+        roots = -link.offset / term.coef
+    rows, roots = map(np.ravel, np.broadcast_arrays(term.index * batch + np.arange(batch), roots))
     rows, roots = rows[np.isfinite(roots)], roots[np.isfinite(roots)]
     order = np.lexsort((roots, rows))
     counts = np.bincount(rows, minlength=size * batch)[:, None]
@@ -91,14 +90,11 @@ def _merged(tables: list[Array], rows: int) -> Array:
 
 
 def switches(factors: Sequence[Factor]) -> list[Node]:
-    """The nodes whose change marks a possible jump in the density: where whole numbers enter real arithmetic."""
+    """The nodes whose change marks a possible jump in the density: truths or whole numbers that enter a wider type."""
     nodes = varying(factor.logp for factor in factors)
+    arithmetic = [node for node in nodes if node.elementwise and node.dtype != "bool"]
     entering = [
-        arg
-        for node in nodes
-        if node.dtype == "float64" and node.elementwise
-        for arg in node.args
-        if arg.free and arg.dtype != "float64"
+        arg for node in arithmetic for arg in node.args if arg.free and arg.dtype not in ("float64", node.dtype)
     ]
     return list(dict.fromkeys([*entering, *(node for node in nodes if node.kind in _JUMPS)]))
 
@@ -125,18 +121,15 @@ def _is_guard(node: Node) -> bool:
 
 def _shaping(factors: Sequence[Factor]) -> list[Node]:
     """The nodes that shape the density."""
-    return [
-        node
-        for node in walk((factor.logp for factor in factors), lambda node: node.free and not _is_guard(node))
-        if node.free
-    ]
+    nodes = walk((factor.logp for factor in factors), lambda node: node.free and not _is_guard(node))
+    return [node for node in nodes if node.free]
 
 
 def has_corners(spec: Spec, factors: Sequence[Factor], positive: Collection[str]) -> bool:
     """Whether the density may fail to be smooth anywhere but at its walls."""
     for node in _shaping(factors):
         if node.kind in ("abs", "sign"):
-            if not nonnegative(node.args[0], spec.evaluate, positive):
+            if not is_positive(node.args[0], spec.evaluate, positive, or_zero=True):
                 return True
         elif node.kind in {"maximum", "minimum", "clip", "SearchsortedOp", "SortOp", *_JUMPS}:
             return True
@@ -145,16 +138,3 @@ def has_corners(spec: Spec, factors: Sequence[Factor], positive: Collection[str]
             if any(test.free and test.kind in _JOINS for test in tests):
                 return True
     return may_hide_a_jump(factors)
-
-
-def nonnegative(node: Node, evaluate: Evaluator, positive: Collection[str] = ()) -> bool:
-    """Whether the node is sure not to be negative."""
-    if not node.free:
-        return bool((evaluate(node) >= 0).all())
-    if node.kind in ("exp", "sqrt", "sqr", "abs", "sigmoid", "softplus"):
-        return True
-    if node.kind in ("DimShuffle", "Subtensor", "AdvancedSubtensor", "Alloc", "Sum", "pow", "reciprocal", "sign"):
-        return nonnegative(node.args[0], evaluate, positive)
-    if node.kind in ("add", "mul", "truediv"):
-        return all(nonnegative(arg, evaluate, positive) for arg in node.args)
-    return node.kind == "Free" and node.payload in positive

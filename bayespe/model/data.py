@@ -8,8 +8,8 @@ import numpy as np
 from pytensor.tensor.elemwise import CAReduce
 
 from bayespe.errors import ModelError
-from bayespe.graph.kernels import reduced_axes
 from bayespe.graph.nodes import MOVES, SHAPE_ONLY, Node, leaf, reads, walk
+from bayespe.graph.operations import reduced_axes
 from bayespe.model.gaps import with_gaps
 from bayespe.model.records import Factor
 from bayespe.model.shapes import misfit

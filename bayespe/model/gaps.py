@@ -14,8 +14,8 @@ import pytensor.tensor as pt
 from pytensor.tensor.elemwise import CAReduce
 
 from bayespe.graph.importer import apply
-from bayespe.graph.kernels import kernel, reduced_axes
 from bayespe.graph.nodes import MOVES, SHAPE_ONLY, Node, constant, leaf, reads, walk
+from bayespe.graph.operations import implementation, reduced_axes
 from bayespe.model.records import Distribution, Factor, Parameter
 from bayespe.model.shapes import misfit
 from bayespe.model.spec import Spec
@@ -146,7 +146,7 @@ def _reached(spec: Spec, node: Node, lost: list[Array]) -> Array:
     if node.kind in MOVES and not any(
         x.any() or arg.free for x, arg in zip(lost[count:], node.args[count:], strict=True)
     ):
-        return kernel(replace(node, dtype="bool"))(*lost[:count], *map(spec.evaluate, node.args[count:]))
+        return implementation(replace(node, dtype="bool"))(*lost[:count], *map(spec.evaluate, node.args[count:]))
     if node.kind == "AdvancedSubtensor" and not lost[0].any() and node.args[0].ndim == len(lost) - 1:
         return reduce(np.logical_or, lost[1:])
     return np.ones(1, bool)

@@ -24,19 +24,10 @@ from bayespe.graph.importer import Importer, apply, is_dense, is_random
 from bayespe.graph.nodes import Node, constant, leaf, plain, substitute, walk, with_args
 from bayespe.graph.stable import Stabiliser
 from bayespe.model.data import with_data
+from bayespe.model.families import FAMILIES
 from bayespe.model.records import Bijection, Distribution, Factor, Forward, Parameter
 from bayespe.model.spec import Spec
 
-# Arguments in the order in which PyMC stores them, which is not always how its users give them.
-_ARGUMENTS = {
-    "Bernoulli": "p", "Beta": "alpha beta", "Binomial": "n p", "Categorical": "p", "Dirichlet": "a",
-    "DirichletMultinomial": "n a",
-    "Exponential": "scale", "Flat": "", "Gamma": "alpha scale", "Geometric": "p", "HalfFlat": "",
-    "HalfNormal": "mu sigma", "InverseGamma": "alpha beta", "Laplace": "mu b", "LogNormal": "mu sigma",
-    "Multinomial": "n p", "MvNormal": "mu cov", "NegativeBinomial": "n p", "Normal": "mu sigma", "Pareto": "alpha m",
-    "Poisson": "mu", "StudentT": "nu mu sigma", "Cauchy": "mu sigma", "TruncatedNormal": "mu sigma lower upper",
-    "Uniform": "lower upper", "VonMises": "mu kappa", "Weibull": "alpha beta", "Wishart": "nu cholesky",
-}  # fmt: skip
 _BOUNDS = {
     "LogTransform": (0.0, None), "LogExpM1": (0.0, None), "LogOddsTransform": (0.0, 1.0),
     "CircularTransform": (-np.pi, np.pi),
@@ -179,15 +170,15 @@ class _Reader:
             return Distribution(name, bounds, (self._distribution(inputs[0]),))
         if name == "Mixture":
             return Distribution(name, {"w": self.copy(inputs[1])}, tuple(map(self._distribution, inputs[2:])))
-        known = any(isinstance(op, getattr(pm, family)) for family in _ARGUMENTS)
+        known = any(isinstance(op, getattr(pm, family)) for family in FAMILIES)
         return self._family(op, op.dist_params(rv.owner) if known else ())
 
     def _family(self, op: Any, args: Any) -> Distribution:
-        for family, names in _ARGUMENTS.items():
-            if isinstance(op, getattr(pm, family)):
-                return Distribution(family, dict(zip(names.split(), map(self.copy, args), strict=True)))
+        for name, family in FAMILIES.items():
+            if isinstance(op, getattr(pm, name)):
+                return Distribution(name, dict(zip(family.arguments.split(), map(self.copy, args), strict=True)))
         name = type(op).__name__.removesuffix("RV")
-        return Distribution("CustomDist" if name.startswith("CustomDist") or name in _ARGUMENTS else name)
+        return Distribution("CustomDist" if name.startswith("CustomDist") or name in FAMILIES else name)
 
     def _parameter(self, rv: Any) -> Parameter:
         tensor = self.tensors[rv]

@@ -20,8 +20,8 @@ from bayespe.errors import Unavailable
 from bayespe.graph.evaluate import Values
 from bayespe.graph.fallback import PYTENSOR_LOCK, has_loop
 from bayespe.graph.importer import Importer, converted, is_dense
-from bayespe.graph.kernels import kernel
 from bayespe.graph.nodes import Node, plain, walk
+from bayespe.graph.operations import implementation
 from bayespe.model.records import Factor, Forward
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
@@ -123,7 +123,7 @@ def _evaluated(
             given = points[node.payload]
             values[node] = given.reshape(*spec.evaluate.shape(node), given.shape[-1]).astype(node.dtype)
         else:
-            values[node] = kernel(node)(*args) if args else spec.evaluate(node)
+            values[node] = implementation(node)(*args) if args else spec.evaluate(node)
     return [values[root] for root in roots]
 
 

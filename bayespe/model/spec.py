@@ -117,11 +117,18 @@ def position(mask: Array) -> tuple[tuple[int, ...], str]:
     return index, f"[{', '.join(map(str, index[:-1]))}]" if index[:-1] else ""
 
 
+def bad_value(name: str, bad: Array, values: Array, complaint: str) -> ModelError:
+    """The error for the first of the values at which ``bad`` holds. A value may have more axes than ``bad``."""
+    index, subscript = position(bad)
+    error = ModelError(f"{name}{subscript} is {values[..., index[-1] % values.shape[-1]][index[:-1]]}{complaint}.")
+    error.place = name, index[:-1]
+    return error
+
+
 def require_whole(name: str, values: Array) -> None:
     """Refuse what PyMC would silently truncate."""
     if values.dtype.kind == "f" and (bad := ~(np.abs(values) < 2**63) | (values != np.rint(values))).any():
-        index, subscript = position(bad)
-        raise ModelError(f"{name}{subscript} is {values[index]:g}, but '{name}' takes whole numbers only.")
+        raise bad_value(name, bad, values, f", but '{name}' takes whole numbers only")
 
 
 def rewired[Record: (Factor, Parameter)](record: Record, replacements: Mapping[Node, Node]) -> Record:

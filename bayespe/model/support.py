@@ -10,19 +10,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayespe.errors import ModelError
-from bayespe.graph.kernels import fits
 from bayespe.graph.links import Link, Linker
 from bayespe.graph.nodes import Node, is_number, uncovered, walk
+from bayespe.graph.operations import fits
 from bayespe.model.breakpoints import find_breakpoints
 from bayespe.model.gaps import unknown_elements, unknown_leaves
 from bayespe.model.records import Factor
 from bayespe.model.shapes import misfit
-from bayespe.model.spec import Spec, position, require_whole
+from bayespe.model.spec import Spec, bad_value, position, require_whole
 from bayespe.numbers import Array
 
 type Element = tuple[str, int]
 
 _EVERYWHERE = np.ones(1, bool)
+#: The order of longer vectors is not recorded: quadrature could not use it, and the pairs grow with the square.
+_MOST_ORDERED = 64
 _WRAPS = {"w", "lower", "upper"}
 _NEVER_AFFINE = {"exp", "sigmoid", "sqrt", "softplus"}
 _COMPARISONS = {"ge": (1, False), "gt": (1, True), "le": (-1, False), "lt": (-1, True)}
@@ -66,8 +68,7 @@ def _check_values(spec: Spec, factor: Factor) -> None:
         require_whole(min(trials.data, default=f"n of {factor.name}"), spec.evaluate(trials))
     values = spec.evaluate(factor.value)
     if not (finite := np.isfinite(values)).all():
-        index, subscript = position(~finite)
-        raise ModelError(f"{factor.name}{subscript} is {values[index]}; observations must be finite.")
+        raise bad_value(factor.name, ~finite, values, "; observations must be finite")
 
 
 def _require_unused(spec: Spec, factor: Factor, leaf: Node, gap: Array) -> None:
@@ -83,9 +84,7 @@ def blame(spec: Spec, factor: Factor, bad: Array, cause: str) -> ModelError:
         values = spec.evaluate(factor.value)
         rows = values.shape[: bad.ndim - 1]
         if fits(bad.shape[:-1], rows) and (bad.ndim > 1 or values.ndim == 1):
-            index, subscript = position(np.broadcast_to(bad, (*rows, bad.shape[-1])))
-            value = values[(*index[:-1], ..., index[-1] % values.shape[-1])]  # type: ignore[arg-type]
-            return ModelError(f"{factor.name}{subscript} is {value}, {cause}.")
+            return bad_value(factor.name, np.broadcast_to(bad, (*rows, bad.shape[-1])), values, f", {cause}")
     return ModelError(f"'{factor.name}' has a value {cause}.")
 
 
@@ -102,18 +101,15 @@ class _Reader:
                 self._limit(own - self.linker(bound), False, _EVERYWHERE)
             for bound in parameter.upper:
                 self._limit(self.linker(bound) - own, False, _EVERYWHERE)
-            if parameter.constraint == "ordered" and spec.size(name) <= 64:
+            if parameter.constraint == "ordered" and spec.size(name) <= _MOST_ORDERED:
                 for row in np.arange(spec.size(name)).reshape(-1, spec.shape(name)[-1]).tolist():
                     self.ordered |= {((name, i), (name, j)) for i in row for j in row if i < j}
 
     def read(self, factor: Factor) -> None:
         self.factor = factor
         self._finite(factor.logp, _EVERYWHERE)
-        if (
-            factor.role == "prior"
-            and factor.logp.free == {factor.name}
-            and not factor.distribution.args.keys() - _WRAPS
-        ):
+        alone = factor.role == "prior" and factor.logp.free == {factor.name}
+        if alone and not factor.distribution.args.keys() - _WRAPS:
             self._hull(factor)
         for name in factor.logp.free:
             if (empty := self.lower[name] > self.upper[name]).any():
@@ -128,11 +124,8 @@ class _Reader:
         """Bound a prior that is zero beyond its outermost steps, as a mixture of bounded components is."""
         name, spec = factor.name, self.spec
         lower, upper = self.lower[name].reshape(-1), self.upper[name].reshape(-1)
-        if (
-            np.isfinite(upper - lower).all()
-            or spec.parameters[name].discrete
-            or factor.logp.ndim != len(spec.shape(name))
-        ):
+        scalars = factor.logp.ndim == len(spec.shape(name))
+        if np.isfinite(upper - lower).all() or spec.parameters[name].discrete or not scalars:
             return
         steps = find_breakpoints(spec, [name], [factor]).kinks[name]
         if not steps.size or np.isnan(steps).all(axis=1).any():
@@ -245,7 +238,7 @@ class _Reader:
         """Record that a link is at least zero."""
         if not link.direct:
             return
-        if len(link.terms) == 2 and not link.offset.any() and active.all() and np.prod(link.shape) <= 64:
+        if len(link.terms) == 2 and not link.offset.any() and active.all() and np.prod(link.shape) <= _MOST_ORDERED:
             small, large = sorted(link.terms, key=lambda term: term.coef.min())
             if (small.coef == -large.coef).all() and (large.coef > 0).all():
                 pairs = np.broadcast(small.index, large.index)

@@ -23,12 +23,23 @@ _BUDGET = 2 * 10**7
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Conflict:
-    #: How often the prior predicts data at least as extreme, for any parameter. It is at least 1 / simulations.
+    """How surprising the data are under the prior.
+
+    Attributes
+    ----------
+    p_value : float
+        How often the prior predicts data at least as extreme, for any parameter. It is at least 1 / simulations.
+    error : float
+        Its Monte Carlo error.
+    simulations : int
+        The number of data sets drawn from the prior.
+    table : DataFrame
+        For each parameter: its own p-value, the prior's median, and where the data alone put it.
+    """
+
     p_value: float
-    #: Its Monte Carlo error.
     error: float
     simulations: int
-    #: For each parameter: its own two-sided p-value, the prior's median, and where the data alone put it.
     table: "pd.DataFrame"
 
     def __repr__(self) -> str:

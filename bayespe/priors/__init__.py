@@ -2,7 +2,7 @@
 
 from bayespe.priors.curve import from_density
 from bayespe.priors.empirical import EmpiricalBayes, empirical_bayes
-from bayespe.priors.families import Report, report
+from bayespe.priors.fitting import Report, report
 from bayespe.priors.mixture import from_samples
 from bayespe.priors.quantiles import from_quantiles
 

@@ -33,6 +33,12 @@ _CHECKS = np.array([-1 + 1e-9, 1 - 1e-9])
 _UNDERFLOW = -600.0
 #: A density that fades out this near to zero, relative to its peak, ends at zero, as a power of x does.
 _AT_ZERO = 1e-9
+#: Two pieces whose log densities, or their slopes, differ by more do not meet smoothly; fits are far closer.
+_ROUGH = 1e-3
+#: Steps within this of the peak's log density are ones that draws may cross. Each costs a comparison in the graph.
+_NEGLIGIBLE, _MOST_STEPS = 20, 16
+#: The relative error of the integral beyond which a density is refused, as the evidence would be off by as much.
+_LARGEST_ERROR = 1e-4
 
 
 class Distribution(Protocol):
@@ -155,7 +161,7 @@ def _law(name: str, curve: LogDensity, low: float, high: float) -> Density:
             f"The density of '{name}' does not integrate toward {(low, high)[int(table.diverges[0].argmax())]:g}. "
             "Bound it, or make it fall faster."
         )
-    if not np.isfinite(table.log_total[0]) or table.error[0] > 1e-4:
+    if not np.isfinite(table.log_total[0]) or table.error[0] > _LARGEST_ERROR:
         raise InputError(
             f"The density of '{name}' is zero wherever it was tried, or too rough to integrate. Give lower and upper "
             "close to its mass."
@@ -182,26 +188,12 @@ def _with_tails(curve: LogDensity, low: float, high: float) -> tuple[LogDensity,
         fades = curve(np.array([last]))[0] <= max(_UNDERFLOW, values.max() - 150)
         if fades and low < 0 < high and abs(last) < _AT_ZERO * abs(peak):
             limits[side] = 0.0
-        near_bound = np.isfinite(limits[side]) and abs(last - limits[side]) < abs(last - peak)
         if not fades:
             limits[side] = 0.0 if abs(beyond) < 1e-200 else beyond
-        else:
-            tails.append(
-                (
-                    2 * side - 1,
-                    last,
-                    _trend(
-                        curve,
-                        last,
-                        limits[side]
-                        if near_bound
-                        else limits[1 - side]
-                        if np.isfinite(limits[1 - side]) and abs(limits[1 - side] - peak) < abs(last - peak)
-                        else peak,
-                        near_bound,
-                    ),
-                )
-            )
+            continue
+        near_bound = abs(last - limits[side]) < abs(last - peak)
+        origin = limits[1 - side] if abs(limits[1 - side] - peak) < abs(last - peak) else peak
+        tails.append((2 * side - 1, last, _trend(curve, last, limits[side] if near_bound else origin, near_bound)))
 
     def continued(x: Array) -> Array:
         result = curve(x)
@@ -221,28 +213,23 @@ def _trend(curve: LogDensity, last: float, anchor: float, toward_anchor: bool) -
     g = np.linspace(0.7, 1, 24)
     seen = curve(anchor + (last - anchor) * g ** (-1 if toward_anchor else 1))
     g, seen = g[np.isfinite(seen)], seen[np.isfinite(seen)]
-    terms: list[Callable[[Array], Array]] = [
-        np.ones_like,
-        np.log,
-        lambda g: np.log(g) ** 2,
-        np.sqrt,
-        np.asarray,
-        np.square,
-        lambda g: g**3,
-        lambda g: g**4,
-    ]
+
+    def terms(g: Array, chosen: list[int]) -> Array:
+        return np.stack([g**0, np.log(g), np.log(g) ** 2, np.sqrt(g), g, g**2, g**3, g**4], axis=-1)[..., chosen]
+
     fits: list[Any] = []
     for chosen in ([0, 1], [0, 4], [0, 1, 4], [0, 4, 5], [0, 1, 2], [0, 1, 3], [0, 1, 4, 5], [0, 4, 5, 6, 7]):
-        design = np.stack([terms[k](g) for k in chosen], axis=1)
-        coef = np.linalg.lstsq(design, seen)[0]
-        falls = (
-            np.diff(sum(c * terms[k](np.geomspace(1, 1e20, 200)) for c, k in zip(coef, chosen, strict=True))) < 0
-        ).all()
-        fits.append((max(np.abs(design @ coef - seen).max(), 1e-9) if falls else np.inf, len(fits), chosen, coef))
+        coef = np.linalg.lstsq(terms(g, chosen), seen)[0]
+        falls = (np.diff(terms(np.geomspace(1, 1e20, 200), chosen) @ coef) < 0).all()
+        misfit = max(np.abs(terms(g, chosen) @ coef - seen).max(), _TOLERANCE)
+        fits.append((misfit if falls else np.inf, len(fits), chosen, coef))
     _, _, chosen, coef = min(fits)
-    return lambda x: np.nan_to_num(
-        np.sum([c * terms[k](reach(x)) for c, k in zip(coef, chosen, strict=True)], axis=0), nan=-np.inf, neginf=-np.inf
-    )
+    return lambda x: np.fmax(terms(reach(x), chosen) @ coef, -np.inf)  # Far out, the terms overflow to NaN.
+
+
+def _unit(law: Density) -> float:
+    """A distance on the real line over which the density changes little."""
+    return law.table.width[0] if np.isinf([law.line.lower, law.line.upper]).all() else 0.01
 
 
 def _pieces(curve: LogDensity, low: float, high: float, law: Density) -> tuple[Array, Array]:
@@ -267,26 +254,15 @@ def _pieces(curve: LogDensity, low: float, high: float, law: Density) -> tuple[A
         grain = 3e-14 * np.abs(x[:, 0] / np.fmin(x[:, 0] - low, high - x[:, 0]))
         allowed = size * (_TOLERANCE * np.minimum(np.sqrt(size), 1e3) + grain)
         good = (np.abs(coef @ checks.T - values).max(axis=1) <= allowed) & (np.abs(values).max(axis=1) < 1e4 * size)
-        unit = law.table.width[0] if np.isinf([low, high]).all() else 0.01
-        tiny = (
-            (half < 1e-11 * np.maximum(np.abs(middle), unit))
-            | (sum(len(part) for part in done) + 2 * len(start) > _MOST_PIECES)
-            | (depth == 399)
-        )
+        spent = sum(map(len, done)) + 2 * len(start) > _MOST_PIECES or depth == 399
+        tiny = (half < 1e-11 * np.maximum(np.abs(middle), _unit(law))) | spent
         coef[~good] = 0
         coef[~good, -1] = np.where(alive.any(axis=1), values.max(axis=1), np.nan)[~good]
         finished = good | tiny | ~alive.any(axis=1)
         done.append(np.column_stack([start, coef])[finished])
-        cut = np.where(
-            stop / start > 4,
-            np.sign(start) * np.sqrt(start * stop),
-            np.where(start / stop > 4, -np.sqrt(start * stop), middle),
-        )
+        cut = np.where((stop / start > 4) | (start / stop > 4), np.sign(start) * np.sqrt(start * stop), middle)
         cut = np.where(np.isfinite(cut) & (cut > start) & (cut < stop), cut, middle)
-        start, stop = (
-            np.concatenate([start[~finished], cut[~finished]]),
-            np.concatenate([cut[~finished], stop[~finished]]),
-        )
+        start, stop = np.append(start[~finished], cut[~finished]), np.append(cut[~finished], stop[~finished])
         if not len(start):
             break
     table = np.concatenate(done)
@@ -299,18 +275,25 @@ def _as_graph(curve: LogDensity, low: float, high: float, law: Density) -> Calla
     knots, dead = from_real(edges, np.array(low), np.array(high)), np.isnan(coef[:, -1])
     coef, middle, half = np.nan_to_num(coef), (edges[1:] + edges[:-1]) / 2, np.diff(edges) / 2
     coef[dead, -1] = -np.inf
-    jumps = np.abs(coef.sum(axis=1)[:-1] - (coef @ (-1.0) ** np.arange(_DEGREE, -1, -1))[1:])
-    steps = knots[1:-1][(jumps > 1e-3) & (np.fmax(coef[1:, -1], coef[:-1, -1]) > coef[:, -1].max() - 20)][:16]
+    below, above = (np.polyval(rows.T, t) for rows, t in ((coef[:-1], 1.0), (coef[1:], -1.0)))
+    slopes = (coef[:, :-1] * np.arange(_DEGREE, 0, -1)).T / half * _unit(law)
+    bends = np.abs(np.polyval(slopes[:, :-1], 1.0) - np.polyval(slopes[:, 1:], -1.0))
+    height, jumps, inner = np.fmax(below, above) - coef[:, -1].max(), np.abs(below - above) > _ROUGH, knots[1:-1]
+    is_step = jumps & (height > -_NEGLIGIBLE)
+    is_step &= np.cumsum(is_step) <= _MOST_STEPS
+    is_smooth = ~((jumps | (bends > _ROUGH)) & (height > _UNDERFLOW))
+    # Pieces meet at steps, at corners, or smoothly. Quadrature breaks at each value that x itself is compared with,
+    # so the smooth joins, which may be thousands, are sought on a logarithmic scale instead.
+    joins, corners = np.arcsinh(inner[is_smooth]), inner[~is_smooth & ~is_step]
 
     def logp(value: Any) -> Any:
         x = pt.clip(value, knots[0], knots[-1])
         gaps = [side * pt.log(side * (x - end)) for side, end in ((1, low), (-1, high)) if np.isfinite(end)]
-        index = pt.clip(pt.searchsorted(knots, x) - 1, 0, len(middle) - 1)
+        index = pt.searchsorted(joins, pt.arcsinh(x)) + (pt.searchsorted(corners, x) if len(corners) else 0)
+        index = sum((value > step for step in inner[is_step]), index)
         t, result = ((sum(gaps) if gaps else x) - pt.as_tensor(middle)[index]) / pt.as_tensor(half)[index], 0.0
         for column in coef.T:
             result = result * t + pt.as_tensor(column.copy())[index]
-        for step in steps:  # This adds nothing, but shows quadrature and the control variates where the density jumps.
-            result += pt.switch(value > step, 0.0, 0.0 * t)
         return pt.switch((value >= low) & (value <= high) & (abs(value) < 2 * FAR), result, -np.inf)
 
     return logp

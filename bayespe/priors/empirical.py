@@ -13,7 +13,7 @@ from bayespe.model.edit import held_fixed
 from bayespe.model.read import read
 from bayespe.model.spec import Spec
 from bayespe.model.support import find_support
-from bayespe.numbers import Array, Numbers, Status
+from bayespe.numbers import Array, Status
 from bayespe.numerics.line import from_real, to_real
 from bayespe.numerics.optimise.global_maximum import global_maximum
 from bayespe.numerics.optimise.multistart import Surface
@@ -88,16 +88,8 @@ def empirical_bayes(
     ends = np.cumsum([spec.size(name) for name in names])[:-1]
 
     def given(x: Array) -> Spec:
-        return replace(
-            fixed,
-            data={
-                **fixed.data,
-                **{
-                    name: part.reshape(*spec.shape(name), 1)
-                    for name, part in zip(names, np.split(x, ends), strict=True)
-                },
-            },
-        )
+        parts = zip(names, np.split(x, ends), strict=True)
+        return replace(fixed, data={**fixed.data, **{name: part.reshape(*spec.shape(name), 1) for name, part in parts}})
 
     def log_evidence(u: Array) -> float:
         try:
@@ -133,8 +125,7 @@ def empirical_bayes(
     ):
         raise Unavailable(
             f"The marginal likelihood has no single maximum in {', '.join(names)}. That happens when the groups "
-            "differ no more "
-            "than chance would make them: pool them, or fit the model with proper priors."
+            "differ no more than chance would make them: pool them, or fit the model with proper priors."
         )
     # On a boundary such as a spread of zero, the posterior is the limit from just inside.
     u = np.clip(
@@ -143,10 +134,7 @@ def empirical_bayes(
         limits[1][0],
     )
     u = np.where((found.value > lower) & (found.value < upper), to_real(found.value, lower, upper), u)
-    parts = {
-        name: Numbers(*(np.split(getattr(found, field), ends)[i] for field in Numbers.__slots__))
-        for i, name in enumerate(names)
-    }
+    parts = found.split({name: spec.size(name) for name in names})
     return EmpiricalBayes(
         estimate=Estimate(parts, {name: layout_of(spec, name) for name in names}),
         log_evidence=log_evidence(u),

@@ -9,11 +9,11 @@ from scipy import optimize, special
 
 from bayespe.arguments import number, real_array, whole_number
 from bayespe.errors import InputError
+from bayespe.model.families import Family
 from bayespe.numbers import Array
 from bayespe.priors.declaring import Variable, check_declaration, passing_on
-from bayespe.priors.families import Family, Report, family_named, worth
+from bayespe.priors.fitting import Report, family_named, keywords, linked
 
-_CONJUGATE = ("Beta", "Gamma", "InverseGamma", "Normal")
 _MOST_POINTS = 1000
 
 
@@ -56,94 +56,54 @@ def from_samples(
         raise InputError(f"The prior of '{name}' needs at least three finite samples that are not all equal.")
     robust = number("robust", robust, "a weight of at least 0 and below 1", lambda weight: 0 <= weight < 1)
     max_components = whole_number("max_components", max_components, 1)
-    chosen = family_named(
-        ("normal" if x[0] <= 0 else "beta" if x[-1] < 1 else "gamma") if family is None else family, x
-    )
-    if chosen.name not in _CONJUGATE:
-        raise InputError(f"A mixture's family is one of {', '.join(_CONJUGATE)}, not {chosen.name}.")
+    usual = "normal" if x[0] <= 0 else "beta" if x[-1] < 1 else "gamma"
+    title, chosen = family_named(usual if family is None else family, x, needs="vague")
+    assert chosen.scipy is not None and chosen.vague is not None
     # Evenly spaced order statistics stand for a large sample.
     points = x if len(x) <= _MOST_POINTS else np.quantile(x, (np.arange(_MOST_POINTS) + 0.5) / _MOST_POINTS)
     fits = [_fit(chosen, points, count) for count in range(1, max(1, min(max_components, len(x) // 8)) + 1)]
-    _, weights, first, second = min(fits, key=lambda fit: 2 * len(x) * fit[0] + (3 * len(fit[1]) - 1) * np.log(len(x)))
+    _, weights, arguments = min(fits, key=lambda fit: 2 * len(x) * fit[0] + (3 * len(fit[1]) - 1) * np.log(len(x)))
     if robust:
-        vague = _vague(chosen, x)
-        weights, first, second = (
-            np.append(weights * (1 - robust), robust),
-            np.append(first, vague[0]),
-            np.append(second, vague[1]),
-        )
-    laws = chosen.scipy(first, second)
-    mean = float(weights @ laws.mean())
-    components = tuple(
-        dict(zip(chosen.parameters, map(float, pair), strict=True)) for pair in zip(first, second, strict=True)
-    )
+        weights, arguments = np.append(weights * (1 - robust), robust), np.vstack([arguments, chosen.vague(x)])
+    laws, components = chosen.scipy(*arguments.T), tuple(keywords(chosen, row) for row in arguments)
+    mean, declare = float(weights @ laws.mean()), getattr(pm, title)
     with passing_on(name, kwargs):
         if len(components) == 1:
-            variable = chosen.pymc(name, **components[0], **kwargs)
+            variable = declare(name, **components[0], **kwargs)
         else:
-            variable = pm.Mixture(name, weights, [chosen.pymc.dist(**component) for component in components], **kwargs)
+            variable = pm.Mixture(name, weights, [declare.dist(**component) for component in components], **kwargs)
+    worth = chosen.worth(mean, float(weights @ (laws.var() + (laws.mean() - mean) ** 2)))
     variable.tag.bayespe_report = Report(
-        family=chosen.name,
-        components=components,
-        weights=tuple(weights.tolist()),
-        worth=worth(chosen, mean, float(weights @ (laws.var() + (laws.mean() - mean) ** 2))),
+        family=title, components=components, weights=tuple(weights.tolist()), worth=worth
     )
     return variable
 
 
-def _vague(family: Family, x: Array) -> tuple[float, float]:
-    """Uniform for a probability, one event's worth for a rate, and ten times the samples' sd for a location."""
-    return {
-        "Beta": (1.0, 1.0),
-        "Gamma": (1.0, 1 / x.mean()),
-        "InverseGamma": (1.0, 1 / (1 / x).mean()),
-        "Normal": (x.mean(), 10 * x.std()),
-    }[family.name]
+def _fit(family: Family, x: Array, count: int) -> tuple[float, Array, Array]:
+    """The mean negative log likelihood, the weights and each component's arguments, for the best fit of this size."""
+    real = linked(family, x)
+    centre, width = real.mean(), real.std()
+    z = (real - centre) / width
 
-
-@np.errstate(all="ignore")
-def _fit(family: Family, x: Array, count: int) -> tuple[float, Array, Array, Array]:
-    """The mean negative log likelihood, the weights and the parameters of the best mixture of this size."""
-    linked = family.link(x)
-    centre, width = linked.mean(), linked.std()
-    z = (linked - centre) / width
-
-    def unpack(theta: Array) -> tuple[Array, Array, Array]:
+    def unpack(theta: Array) -> tuple[Array, Array]:
         logits, places, logs = theta.reshape(3, count)
-        return special.softmax(logits), *family.natural(centre + width * places, width * np.exp(logs))
+        return special.log_softmax(logits), np.array(family.from_spread(centre + width * places, width * np.exp(logs)))
 
     def cost(theta: Array) -> float:
-        weights, first, second = unpack(theta)
-        return float(
-            np.nan_to_num(
-                -np.logaddexp.reduce(np.log(weights) + _LOGPDF[family.name](x[:, None], first, second), axis=1).mean(),
-                nan=1e10,
-                posinf=1e10,
-            )
-        )
+        log_weights, arguments = unpack(theta)
+        mean = np.logaddexp.reduce(log_weights + family.logpdf(x[:, None], *arguments), axis=1).mean()
+        return float(-mean) if np.isfinite(mean) else 1e10
 
     # Side by side, and one within another. The floor on the widths keeps a component from collapsing onto ties.
     parts = np.array_split(z, count)
-    starts = [
+    starts: list[Any] = [
         [[0] * count, [p.mean() for p in parts], [np.log(p.std() + 0.05) for p in parts]],
         [[0] * count, [np.median(z)] * count, np.linspace(-1, 0.5, count)],
     ]
     bounds = [(-6, 6)] * count + [(None, None)] * count + [(np.log(max(0.01, 1 / len(x))), 3)] * count
-    best = min(
-        (
-            optimize.minimize(cost, np.array(start).ravel(), method="L-BFGS-B", bounds=bounds, options={"maxiter": 200})
-            for start in starts
-        ),
-        key=lambda fit: fit.fun,
-    )
-    weights, first, second = unpack(best.x)
-    order = np.argsort(-weights)
-    return best.fun, weights[order], first[order], second[order]
-
-
-_LOGPDF = {
-    "Beta": lambda x, a, b: (a - 1) * np.log(x) + (b - 1) * np.log1p(-x) - special.betaln(a, b),
-    "Gamma": lambda x, a, b: a * np.log(b) + (a - 1) * np.log(x) - b * x - special.gammaln(a),
-    "InverseGamma": lambda x, a, b: a * np.log(b) - (a + 1) * np.log(x) - b / x - special.gammaln(a),
-    "Normal": lambda x, m, s: -0.5 * ((x - m) / s) ** 2 - np.log(s * np.sqrt(2 * np.pi)),
-}
+    with np.errstate(all="ignore"):  # The search may try places that overflow.
+        fits = [optimize.minimize(cost, np.ravel(start), bounds=bounds, options={"maxiter": 200}) for start in starts]
+    best = min(fits, key=lambda fit: fit.fun)
+    log_weights, arguments = unpack(best.x)
+    order = np.argsort(-log_weights)
+    return best.fun, np.exp(log_weights[order]), arguments.T[order]

@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pymc as pm
 from scipy import optimize, special
 
 from bayespe.arguments import number_list, probabilities, refusal
 from bayespe.priors.declaring import Variable, check_declaration, passing_on
-from bayespe.priors.families import Report, family_named, worth
+from bayespe.priors.fitting import Report, family_named, keywords, linked
+
+#: A smaller miss in probability is finer than an expert can state.
+_NOTICEABLE = 0.02
 
 
 def from_quantiles(name: str, quantiles: Mapping[float, float], family: str | object = None, **kwargs: Any) -> Variable:
@@ -41,34 +45,31 @@ def from_quantiles(name: str, quantiles: Mapping[float, float], family: str | ob
     q, x = np.sort(q), x[np.argsort(q)]
     if not (np.diff(x) > 0).all():
         raise refusal("The values of quantiles", "numbers that rise with their probabilities", quantiles)
-    chosen = family_named(("gamma" if (x > 0).all() else "normal") if family is None else family, x)
+    title, chosen = family_named(("gamma" if (x > 0).all() else "normal") if family is None else family, x)
+    frozen: Any = chosen.scipy
     # PreliZ's own searches start from fixed values and fail in small units; this one is free of units.
-    width, centre = np.polyfit(special.ndtri(q), chosen.link(x), 1)
+    width, centre = np.polyfit(special.ndtri(q), linked(chosen, x), 1)
 
-    def natural(z: np.ndarray) -> tuple[float, float]:
-        return chosen.natural(centre + width * z[0], width * np.exp(z[1]))
+    def arguments(z: np.ndarray) -> tuple[float, float]:
+        return chosen.from_spread(centre + width * z[0], width * np.exp(z[1]))
 
     def misfit(z: np.ndarray) -> np.ndarray:
-        return (
-            np.nan_to_num(
-                chosen.link(chosen.scipy(*natural(z)).ppf(q)) - chosen.link(x), nan=1e6, posinf=1e6, neginf=-1e6
-            )
-            / width
-        )
+        gaps = linked(chosen, frozen(*arguments(z)).ppf(q)) - linked(chosen, x)
+        return np.nan_to_num(gaps, nan=1e6, posinf=1e6, neginf=-1e6) / width
 
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):  # The search may try arguments whose quantiles overflow.
         fits = [optimize.least_squares(misfit, [0, start], xtol=1e-14, ftol=1e-14, gtol=1e-14) for start in (0, -1)]
-    values = natural(min(fits, key=lambda fit: fit.cost).x)
-    law, parameters = chosen.scipy(*values), dict(zip(chosen.parameters, map(float, values), strict=True))
+    values = arguments(min(fits, key=lambda fit: fit.cost).x)
+    law = frozen(*values)
     found = Report(
-        family=chosen.name,
-        components=(parameters,),
-        worth=worth(chosen, float(law.mean()), float(law.var())),
+        family=title,
+        components=(keywords(chosen, values),),
+        worth=chosen.worth(float(law.mean()), float(law.var())),
         quantiles={float(p): (float(asked), float(law.ppf(p))) for p, asked in zip(q, x, strict=True)},
     )
-    if np.abs(law.cdf(x) - q).max() > 0.02:
-        warnings.warn(f"No {chosen.name} has the quantiles stated for '{name}'. The nearest is {found}", stacklevel=2)
+    if np.abs(law.cdf(x) - q).max() > _NOTICEABLE:
+        warnings.warn(f"No {title} has the quantiles stated for '{name}'. The nearest is {found}", stacklevel=2)
     with passing_on(name, kwargs):
-        variable = chosen.pymc(name, **parameters, **kwargs)
+        variable = getattr(pm, title)(name, **found.parameters, **kwargs)
     variable.tag.bayespe_report = found
     return variable

@@ -1,6 +1,6 @@
 """Graphs of log densities in terms of sufficient statistics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 from bayespe.graph.importer import apply
 from bayespe.graph.nodes import Node
 from bayespe.graph.stable import Stabiliser
+from bayespe.model.families import Family
 from bayespe.numbers import Array
 
 
@@ -63,25 +64,24 @@ def gaussian(residual: Node, noise: Node | None, power: float, count: Node) -> N
     return apply(lambda r, s, n: -0.5 * r**2 * s ** (-2 * power) - power * n * pt.log(s), residual, noise, count)
 
 
-def _gamma(a: Any, scale: Any, n: Any, logs: Any, values: Any) -> Any:
-    return a * logs - values / scale - n * (pt.gammaln(a) + a * pt.log(scale))
+def features(family: Family, values: Array) -> list[Array]:
+    """The functions of each observation that the terms of its kernel multiply."""
+    kernel = family.kernels["value"](1.0, 1.0)
+    with np.errstate(all="ignore"):  # The caller refuses what is not finite.
+        return [
+            np.log(values),
+            *(-(values**k) for k in kernel.powers),
+            *[np.log1p(-values)] * (kernel.log1m is not None),
+        ]
 
 
-def _inverse_gamma(a: Any, b: Any, n: Any, logs: Any, inverses: Any) -> Any:
-    return -a * logs - b * inverses - n * (pt.gammaln(a) - a * pt.log(b))
+def from_sums(family: Family, args: Sequence[Node], count: Node, sums: Sequence[Node]) -> Node:
+    """The log density of a family with two positive arguments, given the sums of its ``features``."""
 
+    def density(a: Any, b: Any, count: Any, *sums: Any) -> Any:
+        assert family.log_normaliser is not None
+        kernel = family.kernels["value"](a, b)
+        terms = map(pt.mul, (kernel.log, *kernel.powers.values(), kernel.log1m), sums)
+        return pt.switch((a > 0) & (b > 0), pt.add(*terms) - count * family.log_normaliser(pt, a, b), -np.inf)
 
-def _beta(a: Any, b: Any, n: Any, logs: Any, complements: Any) -> Any:
-    return a * logs + b * complements - n * (pt.gammaln(a) + pt.gammaln(b) - pt.gammaln(a + b))
-
-
-#: For each family, the functions of an observation whose sums suffice, and the log density given the count and those.
-TWO_PARAMETER: dict[str, tuple[Callable[[Array], Any], Callable[..., Any]]] = {
-    "Gamma": (lambda y: (np.log(y), y), _gamma),
-    "InverseGamma": (lambda y: (np.log(y), 1 / y), _inverse_gamma),
-    "Beta": (lambda y: (np.log(y), np.log1p(-y)), _beta),
-}
-
-
-def from_sums(density: Callable[..., Any], args: Sequence[Node], sums: Sequence[Node]) -> Node:
-    return apply(lambda a, b, *sums: pt.switch((a > 0) & (b > 0), density(a, b, *sums), -np.inf), *args, *sums)
+    return apply(density, *args, count, *sums)

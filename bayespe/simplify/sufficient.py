@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayespe.conjugate.kernel import Kernel, NotConjugate
 from bayespe.conjugate.squares import Squares, rows_of, squares_of
 from bayespe.conjugate.statistics import statistics
 from bayespe.graph.links import Linker
-from bayespe.graph.nodes import Node, per_data_set
+from bayespe.graph.nodes import Node, constant, per_data_set
+from bayespe.model.families import family_of
+from bayespe.model.kernel import Kernel, NotConjugate
 from bayespe.model.records import Distribution, Factor
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
@@ -125,18 +126,13 @@ def _squares_nodes(spec: Spec, part: Squares, atoms: Sequence[Node]) -> list[Nod
 
 def _by_moments(spec: Spec, linker: Linker, factor: Factor) -> list[Node]:
     """Families with two unknown arguments, each the same for all rows."""
-    family, args = factor.distribution.family, list(factor.distribution.args.values())
-    if (
-        family not in formulas.TWO_PARAMETER
-        or factor.value is None
-        or any(set(spec.evaluate.shape(arg)) - {1} for arg in args)
-    ):
+    family, args = family_of(factor.distribution.family), list(factor.distribution.args.values())
+    alike = not any(set(spec.evaluate.shape(arg)) - {1} for arg in args)
+    if not (family.log_normaliser and alike) or factor.distribution.family == "Normal" or factor.value is None:
         raise NotConjugate("no statistics are known")
-    features, density = formulas.TWO_PARAMETER[family]
     values = spec.evaluate(factor.value).reshape(-1, spec.evaluate(factor.value).shape[-1])
     values = values if factor.present is None else values[factor.present.ravel()]
-    with np.errstate(all="ignore"):
-        sums = np.array([feature.sum(axis=0) for feature in (np.ones_like(values), *features(values))])
+    sums = np.array([feature.sum(axis=0) for feature in formulas.features(family, values * 1.0)])
     if not np.isfinite(sums).all():
         raise NotConjugate("an observation is on the edge of the support")
-    return [formulas.from_sums(density, args, [per_data_set(row) for row in sums])]
+    return [formulas.from_sums(family, args, constant(float(len(values))), [per_data_set(row) for row in sums])]

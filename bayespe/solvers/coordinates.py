@@ -8,8 +8,8 @@ from scipy import sparse
 
 from bayespe.errors import NoExactPosterior
 from bayespe.graph.evaluate import total
-from bayespe.graph.kernels import GAMMALN_LIMIT
 from bayespe.graph.nodes import varying
+from bayespe.graph.operations import GAMMALN_LIMIT
 from bayespe.model.blocks import Block, Groups
 from bayespe.model.breakpoints import find_breakpoints, has_corners
 from bayespe.model.spec import Spec

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bayespe.errors import InputError, ModelError
+from bayespe.arguments import one_of
+from bayespe.errors import ModelError
 from bayespe.graph.nodes import is_number, reads
 from bayespe.model.blocks import find_blocks, find_groups
 from bayespe.model.records import Factor
@@ -19,8 +20,7 @@ from bayespe.solvers.mode import block_mode, start_point
 
 def likelihood_of(spec: Spec, potentials: str | None = None) -> Spec:
     """The model without its priors. ``potentials`` says what a Potential is, where the model does not."""
-    if potentials not in (None, "prior", "likelihood"):
-        raise InputError(f"potentials must be 'prior' or 'likelihood', not {potentials!r}.")
+    one_of("potentials", potentials, (None, "prior", "likelihood"))
     observed = frozenset().union(*(factor.value.data for factor in spec.observed if factor.value is not None))
 
     def belongs(factor: Factor) -> bool:

@@ -145,8 +145,7 @@ def _by_gradient(compiled: Compiled, block: Block, draws: Points, hints: Points)
         )
         u = np.vstack([u[: 2 if len(own) > 12 else 8], u[min(8, typical[block.names[0]].shape[1]) :]])
     found = global_maximum(surface, (u[:, own], np.zeros(len(u), int)))[0]
-    ends = np.cumsum([0, *(space.spec.size(name) for name in block.names)])
-    return {name: found[start:stop] for name, start, stop in zip(block.names, ends, ends[1:], strict=False)}
+    return found.split({name: space.spec.size(name) for name in block.names})
 
 
 def _funnels(spec: Spec, support: Support, block: Block, draws: Points) -> Points | None:

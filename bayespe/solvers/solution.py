@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 
 from bayespe.compile.density import Compiled
-from bayespe.conjugate.kernel import NotConjugate
 from bayespe.conjugate.predictive import closed_predictive
 from bayespe.conjugate.solve import closed_form
 from bayespe.errors import NoExactPosterior
@@ -15,6 +14,7 @@ from bayespe.graph.links import Linker
 from bayespe.laws.joint import Joint, Points
 from bayespe.laws.law import Law
 from bayespe.model.blocks import Block, find_blocks
+from bayespe.model.kernel import NotConjugate
 from bayespe.model.records import Factor
 from bayespe.model.simulate import simulate
 from bayespe.model.spec import Spec

@@ -71,13 +71,17 @@ class Validation:
         return self.__dict__ | {"table": self.table, "tabulate": None}
 
     @property
-    def headline(self) -> str:
-        """The verdict, the p-value and the main findings in one line."""
+    def detail(self) -> str:
+        """The main findings or, after a pass, the smallest fault that would have shown."""
         reach = (
             f"a shift of {self.detectable_shift:.2g} sd or an sd off by {100 * self.detectable_scale:.2g}% would show"
         )
-        detail = reach if self.verdict == "passed" else "; ".join(self.findings[:3])
-        return f"{self.verdict} (p = {self.p_value:.2g}): {detail}"
+        return reach if self.verdict == "passed" else "; ".join(self.findings[:3])
+
+    @property
+    def headline(self) -> str:
+        """The verdict, the p-value and the main findings in one line."""
+        return f"{self.verdict} (p = {self.p_value:.2g}): {self.detail}"
 
     def __repr__(self) -> str:
         return f"Validation {self.headline}\n{self.table.to_string(max_rows=20, float_format='{:.5g}'.format)}"

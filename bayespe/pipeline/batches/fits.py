@@ -3,20 +3,32 @@
 import hashlib
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bayespe.arguments import (
+    Data,
+    Executor,
+    Model,
+    Seed,
+    check_executor,
+    file_path,
+    flag,
+    probabilities,
+    probability,
+    refusal,
+)
 from bayespe.errors import BayespeError, InputError, ModelError
 from bayespe.estimates.derived import derived_law
 from bayespe.estimates.quantity import of_model
-from bayespe.labels import Layout, dataset, our_dim
+from bayespe.labels import Estimate, Layout, our_dim
 from bayespe.names import match
 from bayespe.numbers import Array, Numbers
 from bayespe.pipeline.batches.checkpoint import Checkpoint
@@ -36,39 +48,115 @@ class Fits:
     """Estimates along a leading ``dataset`` dimension. A failed data set has NaN, and its reason in ``reasons``."""
 
     def __init__(self, plan: Plan, labels: pd.Index, results: Mapping[str, Array], reasons: Mapping[int, str]) -> None:
-        self._layouts, self._titles, self._labels, self._results = (
-            plan.layouts,
-            plan.titles,
-            labels.rename("dataset"),
-            results,
-        )
+        self._layouts, self._titles, self._reasons = plan.layouts, plan.titles, reasons
+        self._labels, self._results = labels.rename("dataset"), results
         self.reasons: dict[Any, str] = {labels[position]: reason for position, reason in sorted(reasons.items())}
         self.seed = plan.request.seed
 
-    def _dataset(self, title: str, error: bool) -> xr.Dataset:
+    def _result(self, title: str, error: bool) -> xr.Dataset | Estimate:
         if title not in self._titles:
             raise InputError(f"That quantile was not computed. Ask for it with fit_many(..., quantiles=[{title[1:]}]).")
-        rows = np.split(
-            self._results["error" if error else "value"][self._titles.index(title)],
-            np.cumsum([x.size for x in self._layouts.values()])[:-1],
-        )
-        return dataset(dict(zip(self._layouts, rows, strict=True)), self._layouts, {"dataset": self._labels})
+        every = Numbers(*(self._results[field][self._titles.index(title)].ravel() for field in Numbers.__slots__))
+        parts = every.split({name: layout.size * len(self) for name, layout in self._layouts.items()})
+        estimate = Estimate(parts, self._layouts, leading={"dataset": self._labels})
+        return estimate if flag("error", error) else estimate.value
 
-    def map(self, *, error: bool = False) -> xr.Dataset:
-        """The MAP of each data set or, with ``error``, its error. The next four methods are alike."""
-        return self._dataset("map", error)
+    @overload
+    def map(self, *, error: Literal[False] = False) -> xr.Dataset: ...
+    @overload
+    def map(self, *, error: Literal[True]) -> Estimate: ...
+    def map(self, *, error: bool = False) -> xr.Dataset | Estimate:
+        """The MAP of each data set.
 
-    def mean(self, *, error: bool = False) -> xr.Dataset:
-        return self._dataset("mean", error)
+        Parameters
+        ----------
+        error : bool
+            Return an Estimate, which has errors and statuses, in place of the values.
 
-    def median(self, *, error: bool = False) -> xr.Dataset:
-        return self._dataset("median", error)
+        Returns
+        -------
+        Dataset or Estimate
+            The values along ``dataset``; with ``error``, an Estimate.
+        """
+        return self._result("map", error)
 
-    def sd(self, *, error: bool = False) -> xr.Dataset:
-        return self._dataset("sd", error)
+    @overload
+    def mean(self, *, error: Literal[False] = False) -> xr.Dataset: ...
+    @overload
+    def mean(self, *, error: Literal[True]) -> Estimate: ...
+    def mean(self, *, error: bool = False) -> xr.Dataset | Estimate:
+        """The posterior mean of each data set.
 
-    def quantile(self, q: float, *, error: bool = False) -> xr.Dataset:
-        return self._dataset(f"q{q:g}", error)
+        Parameters
+        ----------
+        error : bool
+            Return an Estimate, which has errors and statuses, in place of the values.
+
+        Returns
+        -------
+        Dataset or Estimate
+            The values along ``dataset``; with ``error``, an Estimate.
+        """
+        return self._result("mean", error)
+
+    @overload
+    def median(self, *, error: Literal[False] = False) -> xr.Dataset: ...
+    @overload
+    def median(self, *, error: Literal[True]) -> Estimate: ...
+    def median(self, *, error: bool = False) -> xr.Dataset | Estimate:
+        """The posterior median of each data set.
+
+        Parameters
+        ----------
+        error : bool
+            Return an Estimate, which has errors and statuses, in place of the values.
+
+        Returns
+        -------
+        Dataset or Estimate
+            The values along ``dataset``; with ``error``, an Estimate.
+        """
+        return self._result("median", error)
+
+    @overload
+    def sd(self, *, error: Literal[False] = False) -> xr.Dataset: ...
+    @overload
+    def sd(self, *, error: Literal[True]) -> Estimate: ...
+    def sd(self, *, error: bool = False) -> xr.Dataset | Estimate:
+        """The posterior standard deviation of each data set.
+
+        Parameters
+        ----------
+        error : bool
+            Return an Estimate, which has errors and statuses, in place of the values.
+
+        Returns
+        -------
+        Dataset or Estimate
+            The values along ``dataset``; with ``error``, an Estimate.
+        """
+        return self._result("sd", error)
+
+    @overload
+    def quantile(self, q: float, *, error: Literal[False] = False) -> xr.Dataset: ...
+    @overload
+    def quantile(self, q: float, *, error: Literal[True]) -> Estimate: ...
+    def quantile(self, q: float, *, error: bool = False) -> xr.Dataset | Estimate:
+        """A posterior quantile of each data set.
+
+        Parameters
+        ----------
+        q : float
+            One of the ``quantiles`` that ``fit_many`` was given.
+        error : bool
+            Return an Estimate, which has errors and statuses, in place of the values.
+
+        Returns
+        -------
+        Dataset or Estimate
+            The values along ``dataset``; with ``error``, an Estimate.
+        """
+        return self._result(f"q{probability('q', q):g}", error)
 
     @cached_property
     def method(self) -> xr.DataArray:
@@ -77,29 +165,26 @@ class Fits:
         return xr.DataArray(np.array(ROUTES)[self._results["route"]], {dim: self._labels.rename(dim)})
 
     def summary(self) -> pd.DataFrame:
-        """A row for each data set and element, with the route and the reason for any failure."""
+        """A row for each data set and element, with the route and the reason for any failure.
+
+        Returns
+        -------
+        DataFrame
+            Each estimate beside its error.
+        """
         elements = [label for name, layout in self._layouts.items() for label in layout.labels(name)]
-        codes = (
-            np.repeat(np.arange(len(self._labels)), len(elements)),
-            np.tile(np.arange(len(elements)), len(self._labels)),
-        )
+        sets, rows = np.divmod(np.arange(len(self) * len(elements)), len(elements))
         places, distinct = pd.factorize(pd.Index(elements))
-        index = pd.MultiIndex(
-            [self._labels, distinct],
-            (codes[0], places[codes[1]]),
-            names=["dataset", "parameter"],
-            verify_integrity=False,
-        )
+        names = ["dataset", "parameter"]
+        index = pd.MultiIndex([self._labels, distinct], (sets, places[rows]), names=names, verify_integrity=False)
         columns = {
             title: {"all": Numbers(*(self._results[field][row].T.ravel() for field in Numbers.__slots__))}
             for row, title in enumerate(self._titles)
         }
         reasons = np.full(len(self._labels), "", object)
-        reasons[self._labels.get_indexer(pd.Index(list(self.reasons), tupleize_cols=False)) if self.reasons else []] = (
-            list(self.reasons.values())
-        )
+        reasons[list(self._reasons)] = list(self._reasons.values())
         table = frame(columns, index).assign(
-            method=pd.Categorical.from_codes(self._results["route"][codes[0]], ROUTES), reason=reasons[codes[0]]
+            method=pd.Categorical.from_codes(self._results["route"][sets], ROUTES), reason=reasons[sets]
         )
         table.loc[table["method"] == "failed", "status"] = "failed"
         return table
@@ -113,24 +198,19 @@ class Fits:
             f"{count} {route.replace('_', ' ')}" for route, count in zip(ROUTES, counts, strict=True) if count
         )
         table = self.summary()[[*self._titles, "method"]].to_string(max_rows=30, float_format="{:.6g}".format)
-        return "\n".join(
-            [
-                f"{len(self)} data sets: {routes}",
-                table,
-                *(f"{label}: {reason}" for label, reason in islice(self.reasons.items(), 10)),
-            ]
-        )
+        reasons = [f"{label}: {reason}" for label, reason in islice(self.reasons.items(), 10)]
+        return "\n".join([f"{len(self)} data sets: {routes}", table, *reasons])
 
 
 def fit_many(
-    model: Any,
-    datasets: Mapping[Any, Mapping[str, Any]] | pd.DataFrame,
+    model: Model | Callable[..., Model],
+    datasets: Mapping[Any, Data] | Sequence[Data] | pd.DataFrame,
     *,
     by: str | None = None,
     columns: Mapping[str, str | None] | None = None,
-    executor: Any = None,
+    executor: Executor | None = None,
     progress: bool = True,
-    seed: int | None = None,
+    seed: Seed = None,
     draws: int = 1000,
     chains: int = 4,
     quantiles: Sequence[float] = (),
@@ -144,40 +224,55 @@ def fit_many(
     model : pm.Model, or a function that builds one from a data set
         A function is the way for data that the model uses other than as observed values or pm.Data. It is slower.
     datasets : dict or DataFrame
-        Labels mapped to ``data`` dicts, or a table with ``by`` naming the column to group by.
+        Labels mapped to ``data`` dicts, a list of such dicts, or a table.
+    by : str, optional
+        For a table, the column to group by.
     columns : dict, optional
         For a table, the column of each name in the model, where the two differ. Every observed variable needs data,
         unless it is mapped to None: then all data sets share the values in the model.
     executor : concurrent.futures.Executor or distributed.Client, optional
         The results do not depend on it.
+    progress : bool
+        Whether to show a progress bar.
+    seed : int or numpy.random.Generator, optional
+        The same seed gives the same numbers.
+    draws, chains : int
+        For each data set that is sampled.
     quantiles : list, optional
         Further quantiles to compute.
     checkpoint : folder, optional
         Finished work is kept there, and a run with the same model and data takes it up.
     sample : bool
         If false, a data set with no exact posterior fails, and NUTS is never run.
+
+    Returns
+    -------
+    Fits
+        The estimates of all data sets, and the reason for each failure.
     """
-    if not all(0 < q < 1 for q in quantiles):
-        raise InputError(f"Quantiles must lie strictly between 0 and 1, not {list(quantiles)}.")
+    levels, sample = tuple(probabilities("quantiles", quantiles).tolist()), flag("sample", sample)
+    request, progress = Request(draws=draws, chains=chains, seed=whole_seed(seed)), flag("progress", progress)
+    check_executor(executor)
+    if columns is not None and not isinstance(columns, Mapping):
+        raise refusal("columns", "a dict of the model's names, each mapped to a column or None", columns)
     shared = [name for name, column in (columns or {}).items() if column is None]
     job = Portable(model, extras=shared)
     collection = _without_placeholders(job, _collect(job, datasets, by, columns or {}))
     layouts, step, seeded = _survey(job, collection)
-    plan = Plan(layouts, tuple(quantiles), Request(draws=draws, chains=chains, seed=whole_seed(seed)), sample)
+    plan = Plan(layouts, levels, request, sample)
     store = None
     if checkpoint is not None:
-        identity = {
+        identity: dict[str, object] = {
             "data": collection.fingerprint(),
             "model": _models_fingerprint(job, collection),
-            "options": [draws, chains, sample, step, *quantiles],
+            "options": [request.draws, request.chains, sample, step, *levels],
         }
-        store = Checkpoint(checkpoint, identity, seed, plan.request.seed)  # type: ignore[arg-type]
+        store = Checkpoint(
+            file_path("checkpoint", checkpoint), identity, None if seed is None else request.seed, request.seed
+        )
         plan = replace(plan, request=replace(plan.request, seed=store.seed))
-    chunks, results, reasons = (
-        list(collection.chunks(step)),
-        plan.blank(len(collection.labels)),
-        dict(collection.unreadable),
-    )
+    chunks, reasons = list(collection.chunks(step)), dict(collection.unreadable)
+    results = plan.blank(len(collection.labels))
     done = len(reasons)
 
     def take(number: int, found: Mapping[str, Array]) -> int:
@@ -221,7 +316,7 @@ def _collect(job: Portable, datasets: Any, by: str | None, columns: Mapping[str,
         labelled = datasets if isinstance(datasets, Mapping) else dict(enumerate(datasets))
         collection = from_mapping(labelled, numeric=not callable(job.model))
     else:
-        raise InputError(f"datasets must be a dict of data dicts or a DataFrame, not a {type(datasets).__name__}.")
+        raise refusal("datasets", "a dict of data dicts or a DataFrame", datasets)
     if not len(collection.labels):
         raise InputError("There are no data sets.")
     return collection
@@ -266,11 +361,8 @@ def _survey(job: Portable, collection: Collection) -> tuple[dict[str, Layout], i
         except BayespeError as error:
             problem = error
     else:
-        if (
-            callable(job.model)
-            or not collection.batches
-            or not set(one.data) <= {*job.spec.inputs, *(f.name for f in job.spec.observed)}
-        ):
+        known = () if callable(job.model) else {*job.spec.inputs, *(factor.name for factor in job.spec.observed)}
+        if callable(job.model) or not collection.batches or set(one.data).difference(known):
             raise ModelError(f"No data set could be fitted. {problem}")
         exact = Exact(spec := job.spec, MANY)
     given = set(spec.data) if callable(job.model) else {spec.input_name(name) for name in one.data}
@@ -284,20 +376,13 @@ def _survey(job: Portable, collection: Collection) -> tuple[dict[str, Layout], i
         )
     }
     layouts = {name: quantity.layout for name, quantity in quantities.items()}
-    if (
-        callable(job.model)
-        or exact.unsolved
-        or any(derived_law(exact, q, may_sample=False) is None for q in quantities.values())
-    ):
+    needs_draws = (derived_law(exact, quantity, may_sample=False) is None for quantity in quantities.values())
+    if callable(job.model) or exact.unsolved or any(needs_draws):
         return layouts, 1, True
-    size = sum(layout.size for layout in layouts.values())
-    by_formula = (
-        exact.method == "closed_form"
-        and len(quantities) == len(spec.parameters)
-        and all(hasattr(law, "parameters") for law in exact.laws.values())
+    named = exact.method == "closed_form" and all(hasattr(law, "parameters") for law in exact.laws.values())
+    by_formula, independent = (
+        named and len(quantities) == len(spec.parameters),
+        all(j.independent for j in exact.joints),
     )
-    return (
-        layouts,
-        max(1, (200_000 if by_formula else 4096 if all(joint.independent for joint in exact.joints) else 128) // size),
-        False,
-    )
+    elements = 200_000 if by_formula else 4096 if independent else 128  # to a task, so that each takes a like time
+    return layouts, max(1, elements // sum(layout.size for layout in layouts.values())), False

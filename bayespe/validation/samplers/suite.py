@@ -1,24 +1,25 @@
 """Runs a sampler over models chosen to expose faults."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bayespe import catalogue
+from bayespe.arguments import Names, Seed, flag, probability, some_of, whole_number
 from bayespe.errors import InputError
 from bayespe.foreign import guarded
 from bayespe.model.read import read
 from bayespe.numbers import Array
 from bayespe.progress import progress_bar
-from bayespe.sampling.run import whole_seed
+from bayespe.sampling.run import FEWEST_DRAWS, whole_seed
 from bayespe.solvers.solution import Exact
 from bayespe.validation.checks import valleys
 from bayespe.validation.samplers.adapter import Sampler, Target
 from bayespe.validation.samplers.named import as_sampler
-from bayespe.validation.verdict import LEAST_ESS, Validation, check_alpha, judge, testable
+from bayespe.validation.verdict import LEAST_ESS, Validation, judge, testable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,7 +50,15 @@ class Outcome:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SamplerReport:
-    """A correct sampler fails with a chance of at most ``alpha``, over all models and stages together."""
+    """A correct sampler fails with a chance of at most ``alpha``, over all models and stages together.
+
+    Attributes
+    ----------
+    outcomes : dict
+        For each model its ``verdict``, the ``detail`` behind it, the number of ``draws`` and their ``validation``.
+    alpha : float
+        The false-alarm level.
+    """
 
     outcomes: Mapping[str, Outcome] = field(default_factory=dict)
     alpha: float = 0.001
@@ -57,14 +66,13 @@ class SamplerReport:
     @property
     def verdict(self) -> str:
         """ "failed" if any model failed, else "inconclusive" if any was, else "passed"."""
-        return next(
-            v
-            for v in ("failed", "inconclusive", "passed")
-            if any(outcome.verdict == v for outcome in self.outcomes.values())
+        return min(
+            (outcome.verdict for outcome in self.outcomes.values()), key=("failed", "inconclusive", "passed").index
         )
 
     @property
     def table(self) -> "pd.DataFrame":
+        """A row for each model."""
         import pandas as pd
 
         rows = {
@@ -84,34 +92,50 @@ def _exact(name: str) -> Exact:
 
 
 def check_sampler(
-    sampler: Any,
+    sampler: str | Callable[..., object],
     *,
     alpha: float = 0.001,
     draws: int = 2000,
-    seed: int | None = None,
-    models: Sequence[str] | None = None,
+    seed: Seed = None,
+    models: Names | None = None,
     progress: bool = True,
 ) -> SamplerReport:
     """Test a sampler against exact posteriors. Where the verdict is in doubt, it draws 4 and then 16 times as many.
 
-    ``sampler`` is a name, or a function whose arguments say what it wants:
+    Parameters
+    ----------
+    sampler : str or function
+        A name, or a function whose arguments say what it wants:
 
-    - ``model``, and any of ``draws``, ``chains`` and ``seed``: it returns draws as ``validate`` takes them.
-    - ``logp_and_grad`` (or ``logp``, ``grad``), ``start``, and any of ``draws``, ``seed``, ``rng``: it returns one
-      chain on the unconstrained space, as an array of shape (draw, dimension).
+        - ``model``, and any of ``draws``, ``chains`` and ``seed``: it returns draws as ``validate`` takes them.
+        - ``logp_and_grad`` (or ``logp``, ``grad``), ``start``, and any of ``draws``, ``seed``, ``rng``: it returns one
+          chain on the unconstrained space, as an array of shape (draw, dimension).
+    alpha : float
+        The chance that a correct sampler fails.
+    draws : int
+        For each of four chains, at first.
+    seed : int or numpy.random.Generator, optional
+        The same seed gives the same report.
+    models : str or list, optional
+        Models of the suite, or any catalogue entry or .py file that has an exact posterior. By default the whole suite.
+    progress : bool
+        Whether to show a progress bar.
 
-    ``models`` picks from the suite, or names any model of the catalogue that has an exact posterior.
+    Returns
+    -------
+    SamplerReport
+        The verdict, in all and for each model.
     """
-    check_alpha(alpha)
+    alpha, draws, seed = probability("alpha", alpha), whole_number("draws", draws, FEWEST_DRAWS), whole_seed(seed)
     own = Sampler(guarded(as_sampler(sampler).function, InputError, "it"))
-    names, seed = list(models or SUITE), whole_seed(seed)
+    files = [x for x in np.ravel(np.array(models, object)) if str(x).endswith(".py")]
+    names = list(SUITE) if models is None else some_of("models", models, [*SUITE, *catalogue.titles(), *files])
     outcomes = {}
-    with progress_bar("Checking", len(names), progress) as update:
+    with progress_bar("Checking", len(names), flag("progress", progress)) as update:
         for name in names:
             target = Target(_exact(SUITE.get(name, name)), catalogue.builder(SUITE.get(name, name)))
-            outcomes[name] = _check(
-                own, target, alpha / len(names), draws, np.random.default_rng([seed, *name.encode()])
-            )
+            rng = np.random.default_rng([seed, *name.encode()])
+            outcomes[name] = _check(own, target, alpha / len(names), draws, rng)
             update(len(outcomes))
     return SamplerReport(outcomes, alpha)
 
@@ -134,13 +158,9 @@ def _check(sampler: Sampler, target: Target, alpha: float, draws: int, rng: np.r
                 continue  # It hardly moves, which shows nothing about where it would settle.
             alone = judge(own, target.exact, level / _CHAINS)
             if alone.verdict == "failed":
-                return Outcome(
-                    "failed",
-                    f"each chain settles on a distribution of its own; in one, {alone.findings[0]}",
-                    count,
-                    alone,
-                )
-    return Outcome(found.verdict, found.headline.partition(": ")[2], count, found)
+                detail = f"each chain settles on a distribution of its own; in one, {alone.findings[0]}"
+                return Outcome("failed", detail, count, alone)
+    return Outcome(found.verdict, found.detail, count, found)
 
 
 def _run(sampler: Sampler, target: Target, draws: int, times: int, rng: np.random.Generator) -> dict[str, Array]:

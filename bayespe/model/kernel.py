@@ -14,6 +14,11 @@ class NotConjugate(Exception):
     """There is no closed form. The message says which variable or factor prevents it."""
 
 
+def _share(part: Any, whole: Any) -> Any:
+    """The part is zero where the whole is: nothing has been observed."""
+    return part / np.where(whole == 0, 1, whole)
+
+
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Kernel:
     """Between ``lower`` and ``upper``::
@@ -49,21 +54,16 @@ class Kernel:
     def __getitem__(self, index: Any) -> "Kernel":
         return self.mapped(lambda value: value[index] if np.ndim(value) else value)
 
-    @np.errstate(all="ignore")
     def __add__(self, other: "Kernel") -> "Kernel":
         def total(a: Any, b: Any) -> Any:
             return b if a is None else a if b is None else a + b
 
-        precision, centre = (
-            total(self.precision, other.precision),
-            other.centre if self.precision is None else self.centre,
-        )
+        precision = total(self.precision, other.precision)
+        centre = other.centre if self.precision is None else self.centre
         if self.precision is not None and other.precision is not None:
-            heavy, light = (
-                np.where(self.precision > other.precision, a, b)
-                for a, b in ((self.centre, other.centre), (other.centre, self.centre))
-            )
-            centre = heavy + np.nan_to_num(np.minimum(self.precision, other.precision) / precision) * (light - heavy)
+            first = self.precision > other.precision  # Starting from the heavier keeps the digits.
+            heavy, light = np.where(first, self.centre, other.centre), np.where(first, other.centre, self.centre)
+            centre = heavy + _share(np.minimum(self.precision, other.precision), precision) * (light - heavy)
         return Kernel(
             log=total(self.log, other.log),
             log1m=total(self.log1m, other.log1m),
@@ -75,7 +75,7 @@ class Kernel:
             upper=np.minimum(self.upper, other.upper),
         )
 
-    @np.errstate(all="ignore")
+    @np.errstate(all="ignore")  # x may lie outside the bounds, or overflow.
     def __call__(self, x: Array) -> Array:
         value = np.zeros(np.shape(x)) - sum(np.where(rate == 0, 0, rate * x**k) for k, rate in self.powers.items())
         if self.log is not None:
@@ -88,7 +88,7 @@ class Kernel:
             value = value + np.abs(self.wave) * (np.cos(x - np.angle(self.wave)) - 1)
         return np.where((x < self.lower) | (x > self.upper), -np.inf, value)
 
-    @np.errstate(all="ignore")
+    @np.errstate(all="ignore")  # Every step divides by, or takes powers of, a coef that may be zero.
     def through(self, offset: Array, coef: Array, power: float) -> "Kernel | None":
         """The kernel in theta, where x = offset + coef * theta**power, or None if it is of no known kind.
 
@@ -103,11 +103,8 @@ class Kernel:
             moved = Kernel(precision=self.precision * coef**2, centre=(self.centre - offset) / coef, **bounds)
             return moved if power == 1 else None
         if self.wave is not None:
-            return (
-                Kernel(wave=self.wave * np.exp(-1j * offset), **bounds)
-                if power == 1 and (unused | (coef == 1)).all()
-                else None
-            )
+            shifted = power == 1 and (unused | (coef == 1)).all()
+            return Kernel(wave=self.wave * np.exp(-1j * offset), **bounds) if shifted else None
         plain, flipped = unused | ((offset == 0) & (coef > 0)), (offset == -coef) & (coef < 0)
         if self.log is None and self.log1m is None and not self.powers:
             return Kernel(**bounds) if power == 1 or plain.all() else None
@@ -119,13 +116,10 @@ class Kernel:
             powers = {k * power: rate * coef**k for k, rate in self.powers.items()}
             return Kernel(log=None if self.log is None else self.log * power, log1m=self.log1m, powers=powers, **bounds)
         log, log1m = (0.0 if value is None else value for value in (self.log, self.log1m))
-        return (
-            None
-            if self.powers
-            else Kernel(log=np.where(plain, log, log1m), log1m=np.where(plain, log1m, log), **bounds)
-        )
+        swapped = Kernel(log=np.where(plain, log, log1m), log1m=np.where(plain, log1m, log), **bounds)
+        return None if self.powers else swapped
 
-    @np.errstate(all="ignore")
+    @np.errstate(invalid="ignore", over="ignore")  # Rows that do not count may hold anything.
     def gathered(self, index: Array, counts: Array, size: int) -> "Kernel":
         """Add up the rows that count, by the element that each speaks of. The last axis runs over data sets."""
         batch = counts.shape[-1]
@@ -138,11 +132,9 @@ class Kernel:
         def total(values: Any) -> Array:
             if np.iscomplexobj(values):
                 return total(values.real) + 1j * total(values.imag)
-            return (
-                rows(values).sum(axis=axes, dtype=float)
-                if places is None
-                else np.bincount(places, rows(values).ravel(), size * batch)
-            )
+            if places is None:
+                return rows(values).sum(axis=axes, dtype=float)
+            return np.bincount(places, rows(values).ravel(), size * batch)
 
         def tightest(values: Any, neutral: float, tighter: np.ufunc) -> Array:
             if places is None:
@@ -155,10 +147,6 @@ class Kernel:
         centre = np.zeros(size * batch)
         for _ in range(0 if self.precision is None else 2):  # The second pass restores digits lost far from zero.
             so_far = centre if places is None else centre[places].reshape(counts.shape)
-            centre = centre + np.nan_to_num(total(self.precision * (self.centre - so_far)) / summed.precision)
-        return replace(
-            summed,
-            centre=centre,
-            lower=tightest(self.lower, -np.inf, np.fmax),
-            upper=tightest(self.upper, np.inf, np.fmin),
-        )
+            centre = centre + _share(total(self.precision * (self.centre - so_far)), summed.precision)
+        lower, upper = tightest(self.lower, -np.inf, np.fmax), tightest(self.upper, np.inf, np.fmin)
+        return replace(summed, centre=centre, lower=lower, upper=upper)

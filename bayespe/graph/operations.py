@@ -1,6 +1,6 @@
 """NumPy versions of common operations, as a fast path. Every array has one more axis, the last, that runs over a batch.
 
-A test holds each entry of ELEMENTWISE and KERNELS to PyTensor. Any other operation is run by PyTensor itself.
+A test holds each entry of ELEMENTWISE and ARRAY_OPERATIONS to PyTensor. Any other operation is run by PyTensor itself.
 """
 
 from collections.abc import Callable
@@ -16,27 +16,27 @@ from bayespe.graph.fallback import by_pytensor
 from bayespe.graph.nodes import Node
 from bayespe.numbers import Array
 
-type Kernel = Callable[..., Array]
+type Implementation = Callable[..., Array]
 
 # Beyond this, differences of log-gamma terms are rounding noise, which would pass for modes.
 GAMMALN_LIMIT = 1e12
 
 
 class _NotCovered(Exception):
-    """The kernel does not cover this form of its operation."""
+    """Our implementation does not cover this form of its operation."""
 
 
 def is_listed(node: Node) -> bool:
-    return node.kind in (ELEMENTWISE if node.elementwise else KERNELS)
+    return node.kind in (ELEMENTWISE if node.elementwise else ARRAY_OPERATIONS)
 
 
-def kernel(node: Node) -> Kernel:
+def implementation(node: Node) -> Implementation:
     """The function that computes the node from the values of its arguments."""
     if not is_listed(node):
         return partial(by_pytensor, node)
     if node.elementwise:
         return _elementwise(node)
-    fast = KERNELS[node.kind]
+    fast = ARRAY_OPERATIONS[node.kind]
 
     def run(*args: Array) -> Array:
         try:
@@ -61,7 +61,7 @@ def _power(x: Array, y: Array) -> Array:
     return x ** y.item() if y.size == 1 else x**y
 
 
-ELEMENTWISE: dict[str, Kernel] = {
+ELEMENTWISE: dict[str, Implementation] = {
     "add": lambda *args: reduce(np.add, args),
     "mul": lambda *args: reduce(np.multiply, args),
     "switch": _switch,
@@ -84,7 +84,7 @@ ELEMENTWISE: dict[str, Kernel] = {
 }  # fmt: skip
 
 
-def _elementwise(node: Node) -> Kernel:
+def _elementwise(node: Node) -> Implementation:
     function = ELEMENTWISE[node.kind]
     if node.kind == "gammaln" and node.free:
         return lambda x: np.where(x > GAMMALN_LIMIT, np.nan, special.gammaln(x))
@@ -197,7 +197,7 @@ def _sizes(*sizes: Array) -> list[int]:
     return [int(_single(size)) for size in sizes]
 
 
-KERNELS: dict[str, Kernel] = {
+ARRAY_OPERATIONS: dict[str, Implementation] = {
     "DimShuffle": _dimshuffle,
     "Check": _check,
     "Shape": lambda node, x: np.array(x.shape[:-1], int)[:, None],

@@ -12,8 +12,8 @@ from scipy import sparse
 
 from bayespe.graph.evaluate import Evaluator, Program
 from bayespe.graph.importer import Importer
-from bayespe.graph.kernels import ELEMENTWISE, KERNELS
 from bayespe.graph.nodes import leaf, walk
+from bayespe.graph.operations import ARRAY_OPERATIONS, ELEMENTWISE
 from bayespe.graph.stable import Stabiliser
 
 x, y, m, cube = pt.dvector(), pt.dvector(), pt.dmatrix(), pt.dtensor3()
@@ -145,4 +145,6 @@ def test_stable_forms_are_the_same_function(name):
 
 def test_every_kernel_is_tested():
     nodes = [*map(node_of, (BY_ELEMENT | LISTED).values()), *(Stabiliser()(node_of(x)) for x in STABLE.values())]
-    assert {*ELEMENTWISE, *KERNELS} - {node.kind for node in walk(nodes)} == {"Check"}  # The sweep has PyMC's checks.
+    assert {*ELEMENTWISE, *ARRAY_OPERATIONS} - {node.kind for node in walk(nodes)} == {
+        "Check"
+    }  # The sweep has PyMC's checks.
