@@ -29,7 +29,7 @@ class Family:
     arguments: str
     #: For each argument that may be the unknown one, its kernel given all the others.
     kernels: Mapping[str, Callable[..., Kernel]] = field(default_factory=dict)
-    #: The log integral of the kernel in ``value``. It first takes a namespace of functions, such as pytensor.tensor,
+    #: The log integral of the kernel in ``value``. It first takes a namespace with log, gammaln and betaln,
     #: so the arguments may be graphs that depend on other parameters.
     log_normaliser: Formula | None = None
     #: The bounds of ``value``.

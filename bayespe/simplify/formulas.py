@@ -1,6 +1,7 @@
 """Graphs of log densities in terms of sufficient statistics."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from bayespe.graph.nodes import Node
 from bayespe.graph.stable import Stabiliser
 from bayespe.model.families import Family
 from bayespe.numbers import Array
+
+#: For a family's ``log_normaliser``.
+PYTENSOR = SimpleNamespace(log=pt.log, gammaln=pt.gammaln, betaln=pt.special.betaln)
 
 
 def total(terms: Sequence[Node]) -> Node:
@@ -82,6 +86,6 @@ def from_sums(family: Family, args: Sequence[Node], count: Node, sums: Sequence[
         assert family.log_normaliser is not None
         kernel = family.kernels["value"](a, b)
         terms = map(pt.mul, (kernel.log, *kernel.powers.values(), kernel.log1m), sums)
-        return pt.switch((a > 0) & (b > 0), pt.add(*terms) - count * family.log_normaliser(pt, a, b), -np.inf)
+        return pt.switch((a > 0) & (b > 0), pt.add(*terms) - count * family.log_normaliser(PYTENSOR, a, b), -np.inf)
 
     return apply(density, *args, count, *sums)
