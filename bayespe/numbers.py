@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -67,6 +67,10 @@ class Numbers:
     value: Array
     error: Array
     code: Array
+    #: Where they come from: "closed_form", "quadrature", "simulation", "draws" or "search".
+    route: str = ""
+
+    ARRAYS: ClassVar = ("value", "error", "code")
 
     @classmethod
     def of(cls, value: ArrayLike, error: ArrayLike = 0.0, status: Status | Array = Status.OK) -> "Numbers":
@@ -84,10 +88,14 @@ class Numbers:
 
     @classmethod
     def join(cls, parts: Sequence["Numbers"]) -> "Numbers":
-        return cls(*(np.concatenate([getattr(part, field) for part in parts]) for field in cls.__slots__))
+        value, error, code = (np.concatenate([getattr(part, field) for part in parts]) for field in cls.ARRAYS)
+        return cls(value, error, code, " and ".join(dict.fromkeys(part.route for part in parts if part.route)))
+
+    def by(self, route: str) -> "Numbers":
+        return Numbers(self.value, self.error, self.code, route)
 
     def __getitem__(self, index: Any) -> "Numbers":
-        return Numbers(self.value[index], self.error[index], self.code[index])
+        return Numbers(self.value[index], self.error[index], self.code[index], self.route)
 
     def split(self, sizes: Mapping[str, int]) -> dict[str, "Numbers"]:
         """Consecutive parts of these sizes."""
@@ -96,7 +104,7 @@ class Numbers:
 
     def where(self, mask: Array, other: "Numbers") -> "Numbers":
         """Take ``other`` where the mask holds."""
-        return Numbers(*(np.where(mask, getattr(other, field), getattr(self, field)) for field in self.__slots__))
+        return Numbers(*(np.where(mask, getattr(other, field), getattr(self, field)) for field in self.ARRAYS))
 
     def without(self, mask: Array, status: Status) -> "Numbers":
         return self.where(mask, Numbers.withheld(1, status))

@@ -20,6 +20,7 @@ ORDER = [
     "graph",
     "model",
     "labels",
+    "readers",
     "laws",
     "losses",
     "actions",

@@ -39,9 +39,9 @@ from bayespe.pipeline.batches.tasks import Portable, run_tasks
 from bayespe.pipeline.batches.worker import ROUTES, Plan, built, fit_batch, spec_for
 from bayespe.posterior.summary import frame
 from bayespe.progress import progress_bar
-from bayespe.sampling.run import Request, whole_seed
+from bayespe.sampling.request import Request, whole_seed
 from bayespe.solvers.quadrature import MANY
-from bayespe.solvers.solution import Exact
+from bayespe.solvers.solution import solve
 
 
 class Fits:
@@ -56,7 +56,7 @@ class Fits:
     def _result(self, title: str, error: bool) -> xr.Dataset | Estimate:
         if title not in self._titles:
             raise InputError(f"That quantile was not computed. Ask for it with fit_many(..., quantiles=[{title[1:]}]).")
-        every = Numbers(*(self._results[field][self._titles.index(title)].ravel() for field in Numbers.__slots__))
+        every = Numbers(*(self._results[field][self._titles.index(title)].ravel() for field in Numbers.ARRAYS))
         parts = every.split({name: layout.size * len(self) for name, layout in self._layouts.items()})
         estimate = Estimate(parts, self._layouts, leading={"dataset": self._labels})
         return estimate if flag("error", error) else estimate.value
@@ -178,7 +178,7 @@ class Fits:
         names = ["dataset", "parameter"]
         index = pd.MultiIndex([self._labels, distinct], (sets, places[rows]), names=names, verify_integrity=False)
         columns = {
-            title: {"all": Numbers(*(self._results[field][row].T.ravel() for field in Numbers.__slots__))}
+            title: {"all": Numbers(*(self._results[field][row].T.ravel() for field in Numbers.ARRAYS))}
             for row, title in enumerate(self._titles)
         }
         reasons = np.full(len(self._labels), "", object)
@@ -356,7 +356,7 @@ def _survey(job: Portable, collection: Collection) -> tuple[dict[str, Layout], i
     problem: Exception = ModelError(next(iter(collection.unreadable.values()), ""))
     for one in collection.chunks(1):
         try:
-            exact = Exact(spec := spec_for(job, one), MANY)
+            exact = solve(spec := spec_for(job, one), MANY)
             break
         except BayespeError as error:
             problem = error
@@ -364,7 +364,7 @@ def _survey(job: Portable, collection: Collection) -> tuple[dict[str, Layout], i
         known = () if callable(job.model) else {*job.spec.inputs, *(factor.name for factor in job.spec.observed)}
         if callable(job.model) or not collection.batches or set(one.data).difference(known):
             raise ModelError(f"No data set could be fitted. {problem}")
-        exact = Exact(spec := job.spec, MANY)
+        exact = solve(spec := job.spec, MANY)
     given = set(spec.data) if callable(job.model) else {spec.input_name(name) for name in one.data}
     # A Deterministic with an element for each row would differ in length between data sets.
     quantities = {
