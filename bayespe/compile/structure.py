@@ -81,7 +81,7 @@ def _describe(value: Any) -> Any:
         return sorted((key, _describe(item)) for key, item in value.items())
     if value is None or isinstance(value, bool | int | float | str | slice | np.integer):
         return value
-    if kind.__module__.startswith("pytensor.") and not isinstance(value, HasInnerGraph):
+    if kind.__module__.startswith(("pytensor.", "bayespe.")) and not isinstance(value, HasInnerGraph):
         if isinstance(value, ps.ScalarOp):
             return kind.__qualname__, str(value)
         if isinstance(value, Op) and hasattr(value, "__props__"):

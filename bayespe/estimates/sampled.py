@@ -10,14 +10,20 @@ from bayespe.errors import Unavailable
 from bayespe.estimates.derived import LARGEST_SAMPLE
 from bayespe.estimates.quantity import Quantity, of_model, of_variable
 from bayespe.estimates.source import Ask, ExactSource, Source
+from bayespe.laws.blend import Averaged
+from bayespe.laws.conditionals import Conditionals
 from bayespe.laws.draws import Chains, Reweighted
 from bayespe.laws.joint import Points
 from bayespe.laws.law import Known, Law
 from bayespe.numbers import Numbers, Status
 from bayespe.sampling.bridge import Evidence, bridge
 from bayespe.sampling.draws import Draws
+from bayespe.solvers.layered import integrated_out
 from bayespe.solvers.prior import require_proper_prior
 from bayespe.solvers.solution import Solution, joint_mode
+
+#: Past this many Normal CDFs for one pass over a quantity, its plain draws serve.
+_MOST_CONDITIONALS = 10**7
 
 
 class SampledSource(Source):
@@ -55,10 +61,29 @@ class SampledSource(Source):
                 law = Reweighted(
                     draws.by_chain(quantity.compute(draws.points)), draws.weights, discrete=quantity.discrete
                 )
+            elif (given := self._conditionals(quantity)) is not None:
+                law = Averaged(draws.by_chain(quantity.compute(draws.points)), given, draws.controls)
             else:
                 law = Chains(draws.by_chain(quantity.compute(draws.points)), draws.controls, discrete=quantity.discrete)
             self._chains[quantity] = law
         return self._chains[quantity]
+
+    def _conditionals(self, quantity: Quantity) -> Conditionals | None:
+        """The quantity's law given the top at each draw, if a layer that was integrated out knows it."""
+        if self.exact is None or self.sample.gradients is None or not (quantity.variable or quantity.node):
+            return None
+        node = quantity.node or self.exact.spec.node(str(quantity.variable))
+        for layer in self.sample.gradients.simplified.layers:
+            affordable = quantity.layout.size * self.sample.count * layer.cdf_cost <= _MOST_CONDITIONALS
+            if affordable and not quantity.needs.isdisjoint(layer.names):
+                return layer.conditionals({name: self.sample.points[name] for name in layer.given}, node)
+        return None
+
+    @property
+    def description(self) -> list[str]:
+        lines, layers = super().description, self.sample.gradients.simplified.layers if self.sample.gradients else ()
+        left = [layer for layer in layers if self.exact and not self.exact.covers(layer.names)]
+        return [*lines, integrated_out(left)] if left else lines
 
     def _law(self, quantity: Quantity) -> Law:
         if not quantity.needs:

@@ -112,7 +112,7 @@ class Source(ABC):
     @property
     def marginal_map(self) -> bool:
         """Whether the MAP is by default each element's own mode."""
-        return not self.has_joint_mode
+        return not self.has_joint_mode or bool(self.exact and self.exact.hierarchical)
 
     def at_mode(self, quantity: Quantity, marginal: bool | None = None) -> Numbers:
         marginal = self.marginal_map if marginal is None else marginal

@@ -93,7 +93,9 @@ class Program:
         ]
         sizes = [int(np.prod(evaluator.shape(node))) for node in nodes if node.free] or [1]
         #: Array elements computed for one point.
-        self.cost = sum(sizes) + CALL_COST * sum(not (node.elementwise or is_listed(node)) for node in steps)
+        self.cost = sum(sizes) + sum(
+            getattr(node.op, "cost", CALL_COST) for node in steps if not (node.elementwise or is_listed(node))
+        )
         # Batches that stay in the processor's cache; a short last axis is slower than none.
         self.chunk = 1 if max(sizes) >= 8192 else max(16, 32768 // max(*sizes, 1))
 

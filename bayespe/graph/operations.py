@@ -32,6 +32,8 @@ def is_listed(node: Node) -> bool:
 
 def implementation(node: Node) -> Implementation:
     """The function that computes the node from the values of its arguments."""
+    if hasattr(node.op, "batched"):
+        return node.op.batched
     if not is_listed(node):
         return partial(by_pytensor, node)
     if node.elementwise:

@@ -30,8 +30,8 @@ class NamedDensity(Density):
     error = 0.0
     lower: Any = -np.inf
     upper: Any = np.inf
-    _logpdf: Callable[..., Array]
-    _cdf: Callable[..., Array]
+    logpdf_of: Callable[..., Array]
+    cdf_of: Callable[..., Array]
     _ppf: Callable[..., Array]
     _mean: Callable[..., Array]
     _sd: Callable[..., Array]
@@ -80,10 +80,10 @@ class NamedDensity(Density):
 
     def logpdf(self, x: Array, element: Array) -> Array:
         lower, upper = (bound[element] for bound in self.bounds())
-        return np.where((x < lower) | (x > upper), -np.inf, self._formula(self._logpdf, x, element=element))
+        return np.where((x < lower) | (x > upper), -np.inf, self._formula(self.logpdf_of, x, element=element))
 
     def cdf(self, x: Array, element: Array) -> Array:
-        return self._formula(self._cdf, np.clip(x, *(bound[element] for bound in self.bounds())), element=element)
+        return self._formula(self.cdf_of, np.clip(x, *(bound[element] for bound in self.bounds())), element=element)
 
     def ppf(self, q: Array, element: Array) -> Array:
         return self._formula(self._ppf, q, element=element)
@@ -105,10 +105,10 @@ class Normal(NamedDensity):
     def __init__(self, *, mu: Any, sigma: Any) -> None:
         super().__init__(mu=mu, sigma=sigma)
 
-    def _logpdf(self, x: Array, mu: Array, sigma: Array) -> Array:
+    def logpdf_of(self, x: Array, mu: Array, sigma: Array) -> Array:
         return -0.5 * ((x - mu) / sigma) ** 2 - np.log(sigma * np.sqrt(2 * np.pi))
 
-    def _cdf(self, x: Array, mu: Array, sigma: Array) -> Array:
+    def cdf_of(self, x: Array, mu: Array, sigma: Array) -> Array:
         return special.ndtr((x - mu) / sigma)
 
     def _ppf(self, q: Array, mu: Array, sigma: Array) -> Array:
@@ -123,17 +123,45 @@ class Normal(NamedDensity):
     _mode = _mean
 
 
+class LogNormal(NamedDensity):
+    name = "LogNormal"
+
+    def __init__(self, *, mu: Any, sigma: Any) -> None:
+        super().__init__(mu=mu, sigma=sigma)
+
+    def _support(self, *parameters: Any) -> tuple[Any, Any]:
+        return 0.0, np.inf
+
+    def logpdf_of(self, x: Array, mu: Array, sigma: Array) -> Array:
+        return -0.5 * ((np.log(x) - mu) / sigma) ** 2 - np.log(x * sigma * np.sqrt(2 * np.pi))
+
+    def cdf_of(self, x: Array, mu: Array, sigma: Array) -> Array:
+        return special.ndtr((np.log(x) - mu) / sigma)
+
+    def _ppf(self, q: Array, mu: Array, sigma: Array) -> Array:
+        return np.exp(mu + sigma * special.ndtri(q))
+
+    def _mean(self, mu: Array, sigma: Array) -> Array:
+        return np.exp(mu + sigma**2 / 2)
+
+    def _sd(self, mu: Array, sigma: Array) -> Array:
+        return self._mean(mu, sigma) * np.sqrt(np.expm1(sigma**2))
+
+    def _mode(self, mu: Array, sigma: Array) -> Array:
+        return np.exp(mu - sigma**2)
+
+
 class StudentT(NamedDensity):
     name = "StudentT"
 
     def __init__(self, *, nu: Any, mu: Any, sigma: Any) -> None:
         super().__init__(nu=nu, mu=mu, sigma=sigma)
 
-    def _logpdf(self, x: Array, nu: Array, mu: Array, sigma: Array) -> Array:
+    def logpdf_of(self, x: Array, nu: Array, mu: Array, sigma: Array) -> Array:
         log_normaliser = special.betaln(nu / 2, 0.5) + np.log(sigma * nu**0.5)
         return -(nu + 1) / 2 * np.log1p(((x - mu) / sigma) ** 2 / nu) - log_normaliser
 
-    def _cdf(self, x: Array, nu: Array, mu: Array, sigma: Array) -> Array:
+    def cdf_of(self, x: Array, nu: Array, mu: Array, sigma: Array) -> Array:
         return special.stdtr(nu, (x - mu) / sigma)
 
     def _ppf(self, q: Array, nu: Array, mu: Array, sigma: Array) -> Array:
@@ -164,13 +192,13 @@ class Gamma(NamedDensity):
     def shown(self) -> dict[str, Array]:
         return dict(zip(("shape", "scale" if self.power == -1 else "rate"), self.at(), strict=True))
 
-    def _logpdf(self, x: Array, shape: Array, rate: Array) -> Array:
+    def logpdf_of(self, x: Array, shape: Array, rate: Array) -> Array:
         # Taken about the mode of the logarithm, so that a large shape costs no digits of the variation.
         log_ratio = self.power * np.log(x * (rate / shape) ** (1 / self.power))
         at_mode = shape * (np.log(shape) - 1) - special.gammaln(shape) + np.log(abs(self.power))
         return shape * (log_ratio - np.expm1(log_ratio)) - np.log(x) + at_mode
 
-    def _cdf(self, x: Array, shape: Array, rate: Array) -> Array:
+    def cdf_of(self, x: Array, shape: Array, rate: Array) -> Array:
         return (special.gammainc if self.power > 0 else special.gammaincc)(shape, rate * x**self.power)
 
     def _ppf(self, q: Array, shape: Array, rate: Array) -> Array:
@@ -202,10 +230,10 @@ class Beta(NamedDensity):
         a, b = self.at(self.rows)
         return rng.beta(a, b, (self.size, count))
 
-    def _logpdf(self, x: Array, a: Array, b: Array) -> Array:
+    def logpdf_of(self, x: Array, a: Array, b: Array) -> Array:
         return special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b)
 
-    def _cdf(self, x: Array, a: Array, b: Array) -> Array:
+    def cdf_of(self, x: Array, a: Array, b: Array) -> Array:
         return special.betainc(a, b, x)
 
     def _ppf(self, q: Array, a: Array, b: Array) -> Array:
@@ -229,10 +257,10 @@ class Pareto(NamedDensity):
         super().__init__(alpha=alpha, m=m)
         self.lower = self.parameters["m"]
 
-    def _logpdf(self, x: Array, alpha: Array, m: Array) -> Array:
+    def logpdf_of(self, x: Array, alpha: Array, m: Array) -> Array:
         return np.log(alpha / x) - alpha * np.log(x / m)
 
-    def _cdf(self, x: Array, alpha: Array, m: Array) -> Array:
+    def cdf_of(self, x: Array, alpha: Array, m: Array) -> Array:
         return -np.expm1(-alpha * np.log(x / m))
 
     def _ppf(self, q: Array, alpha: Array, m: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bayespe.graph.nodes import Node
 from bayespe.laws.density import Density
 from bayespe.laws.families import Normal
 from bayespe.numbers import Array, Numbers
@@ -52,6 +53,10 @@ class Joint(ABC):
 
         ``matrices`` has a sparse matrix for each variable that the function uses.
         """
+        return None
+
+    def law_of(self, node: Node) -> Density | None:
+        """The marginals of a function of the block's variables, if it has a way of its own to them."""
         return None
 
     def _rows(self, u: Array) -> Points:

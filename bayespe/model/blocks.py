@@ -161,10 +161,22 @@ class Tracer:
             if not any(arg.free for arg in node.args[count:]) and all(x.shape[-1] == 1 for x in rest):
                 moved = [self.labels.get(arg, np.full((*self.evaluate.shape(arg), 1), -1)) for arg in node.args[:count]]
                 return implementation(replace(node, dtype="int64"))(*moved, *rest)
-        if node.kind == "SearchsortedOp" and not node.args[0].free:
-            return labels[0]
-        if node.kind == "AdvancedSubtensor" and not node.args[0].free and node.args[0].ndim == len(node.args) - 1:
-            return reduce(self._join, labels)
+        table_is_known = not node.args[0].free or labels[0].max(initial=-1) < 0
+        others = [self.labels[arg] for arg in node.args[1:] if arg.free]
+        if node.kind == "SearchsortedOp" and table_is_known and others:
+            return others[0]
+        if (
+            node.kind == "AdvancedSubtensor"
+            and table_is_known
+            and others
+            and all(type(x) is int for x in node.op.idx_list)
+        ):
+            picked = reduce(self._join, others)  # The table's further axes follow those of the indices.
+            further = node.args[0].ndim - len(node.op.idx_list)
+            return picked.reshape(*picked.shape[:-1], *[1] * (further + 1))
+        if node.kind == "SolveTriangular" and node.ndim > 1 and getattr(node.op, "core_op", node.op).b_ndim == 1:
+            cores = [(arg, (arg.ndim - 2, arg.ndim - 1)[place:]) for place, arg in enumerate(node.args) if arg.free]
+            return reduce(self._join, [self._collapse(self.labels[arg], axes) for arg, axes in cores])[..., None, :]
         return reduce(self._join, map(self._collapse, labels))
 
     def _join(self, a: Array, b: Array) -> Array:

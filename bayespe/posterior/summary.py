@@ -84,7 +84,8 @@ def cells(columns: Columns, layouts: Mapping[str, Layout]) -> list[list[str]]:
 
 def remarks(fit: Fit, columns: Columns) -> list[str]:
     lines = [
-        ("" if fit.diagnostics is None else "       " if index else "Exact: ") + line
+        ("" if fit.diagnostics is None else "       " if index else "Exact: ") * (not line.startswith("Integrated"))
+        + line
         for index, line in enumerate(fit.source.description[:8])
     ]
     if fit.source.marginal_map:

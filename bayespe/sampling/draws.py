@@ -32,7 +32,7 @@ class Gradients:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Draws:
-    #: How they were made: "nuts", "mcmc", "independent", "given" or "reweighted".
+    #: How they were made: "nuts", "mcmc", "given", "reweighted", or "quadrature" for independent ones.
     method: str
     #: Every free variable, with the chains end to end.
     points: Points

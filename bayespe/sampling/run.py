@@ -1,5 +1,6 @@
 """Samples a model, and tries harder, up to twice more, where the diagnostics are poor."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,15 +9,20 @@ import scipy
 from bayespe.compile.density import Compiled, NoGradient
 from bayespe.compile.unconstrained import Unconstrained
 from bayespe.errors import InputError, ModelError
-from bayespe.numbers import Array
+from bayespe.layers.find import find_layers
+from bayespe.layers.layer import Layer
+from bayespe.layers.summed import SummedLayer
+from bayespe.numbers import Array, is_constant
 from bayespe.sampling.diagnostics import diagnose
 from bayespe.sampling.draws import Draws, Gradients
 from bayespe.sampling.nuts import Tuning, run_nuts
 from bayespe.sampling.request import Request
 from bayespe.sampling.start import Start, find_start
 from bayespe.sampling.steps import sample_by_steps
+from bayespe.simplify.layers import without_layers
 from bayespe.simplify.standardise import Measurements, funnel_prone, standardised
 from bayespe.simplify.step import Simplified
+from bayespe.solvers.layered import Layered
 from bayespe.solvers.mode import start_point
 from bayespe.solvers.solution import Solution
 
@@ -35,10 +41,34 @@ def sample(exact: Solution, request: Request, *, persist: bool = True) -> Draws:
         raise InputError(
             f"The trace would hold {size:.2g} numbers, and the limit is {LARGEST_TRACE:.0e}. Ask for fewer draws."
         )
+    if not exact.unsolved and any(isinstance(joint, Layered) and joint.has_discrete_top for joint in exact.joints):
+        return _independent(exact, request, rng)
     try:
-        simplified, density = prepared(exact)
+        draws = _tuned(exact, *prepared(exact), request, rng, persist)
     except NoGradient:
         return sample_by_steps(exact, request, rng)
+    assert draws.gradients is not None
+    layers = draws.gradients.simplified.layers
+    while [layer for layer in layers if isinstance(layer, SummedLayer) and layer.widened(draws.points)]:
+        draws = _tuned(exact, *prepared(exact, layers), request, rng, persist)
+    return draws
+
+
+def _independent(exact: Solution, request: Request, rng: np.random.Generator) -> Draws:
+    shape = request.chains, request.draws
+    points = exact.draws(request.chains * request.draws, rng)
+    diagnostics = diagnose(points, shape, {}, constant={name: is_constant(x) for name, x in points.items()})
+    return Draws(method=exact.method, points=points, shape=shape, diagnostics=diagnostics)
+
+
+def _tuned(
+    exact: Solution,
+    simplified: Simplified,
+    density: Compiled,
+    request: Request,
+    rng: np.random.Generator,
+    persist: bool,
+) -> Draws:
     start = find_start(density, rng, _hints(exact, simplified, density.space), exact.laws)
     best = _by_nuts(simplified, density, start, Tuning(tune=150 if start.fitted else 400), request, rng)
     adaptation = "diag" if start.frame.ndim == 2 else "low_rank"
@@ -61,9 +91,19 @@ def sample(exact: Solution, request: Request, *, persist: bool = True) -> Draws:
     return best
 
 
-def prepared(exact: Solution) -> tuple[Simplified, Compiled]:
+def prepared(exact: Solution, layers: Sequence[Layer] | None = None) -> tuple[Simplified, Compiled]:
     """The problem in the form that suits NUTS, and its compiled density. Raises NoGradient if there is none."""
     core = exact.core
+    spec, layered = core.problem.spec, exact.hierarchical
+    discrete = {name for name, parameter in spec.parameters.items() if parameter.discrete}
+    if layers is None and (layered or discrete):
+        layers = [
+            layer
+            for layer in find_layers(core.problem, spec.parameters, for_sampler=True)
+            if layer.suits_sampler and layer.given and not (layered | discrete).isdisjoint(layer.names)
+        ]
+    if layers:
+        core = core.then(lambda problem: without_layers(problem, layers, compiled=True))
     if any(parameter.discrete for parameter in core.problem.spec.parameters.values()):
         raise NoGradient("The model has discrete variables that cannot be summed out.")
     if names := funnel_prone(core.problem):
@@ -126,7 +166,7 @@ def _by_nuts(
     space, shape = density.space, (request.chains, request.draws)
     points = simplified.restore(space.constrain(trace.u.reshape(-1, space.dim)), rng)
     diagnostics = diagnose(
-        {name: points[name] for name in space.shapes},
+        {name: points[name] for name in (*space.shapes, *(name for x in simplified.layers for name in x.names))},
         shape,
         trace.stats,
         constant=space.constant_elements,

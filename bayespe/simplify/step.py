@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayespe.laws.joint import Points
+from bayespe.layers.layer import Layer
 from bayespe.model.problem import Problem
 
 
@@ -22,6 +23,8 @@ class Simplified:
     dropped: Callable[[Points], float] = lambda point: 0.0
     #: Whether the variables that remain have the density that the user declared, and so its joint mode.
     as_declared: bool = True
+    #: The layers that were integrated out.
+    layers: tuple[Layer, ...] = ()
 
     def then(self, simplify: Callable[[Problem], "Simplified"]) -> "Simplified":
         later = simplify(self.problem)
@@ -31,4 +34,5 @@ class Simplified:
             lambda points: later.project(self.project(points)),
             lambda point: self.dropped(point) + later.dropped(self.project(point)),
             self.as_declared and later.as_declared,
+            self.layers + later.layers,
         )

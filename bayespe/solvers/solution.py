@@ -13,6 +13,7 @@ from bayespe.errors import NoExactPosterior
 from bayespe.graph.links import Linker
 from bayespe.laws.joint import Joint, Points
 from bayespe.laws.law import Law
+from bayespe.layers.find import hierarchical
 from bayespe.model.blocks import Block, find_blocks
 from bayespe.model.kernel import NotConjugate
 from bayespe.model.problem import Problem
@@ -24,8 +25,9 @@ from bayespe.simplify.leaves import find_leaves, with_leaves, without_leaves
 from bayespe.simplify.step import Simplified
 from bayespe.simplify.sufficient import sufficient
 from bayespe.solvers.integrated import integrate
+from bayespe.solvers.layered import solve_layered
 from bayespe.solvers.mode import block_mode
-from bayespe.solvers.quadrature import FULL, Effort
+from bayespe.solvers.quadrature import FULL, MOST_DIMENSIONS, Effort
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,11 @@ class Solution:
     def core(self) -> Simplified:
         """What a sampler has to cover."""
         return self.short().then(lambda problem: without_leaves(problem, self.leaves))
+
+    @cached_property
+    def hierarchical(self) -> set[str]:
+        """The variables that form layers, whether or not they can be integrated."""
+        return hierarchical(self.spec)
 
     def shortened(self, block: Block) -> Block:
         """The block in terms of sufficient statistics."""
@@ -163,11 +170,28 @@ def _with_block(exact: Solution, block: Block) -> Solution:
         if without := _without_leaves(exact, block):
             return without
         try:
-            joint = integrate(exact.short().problem.spec, exact.support, exact.shortened(block), exact.effort)
+            joint = _integrated(exact, block)
         except NoExactPosterior as error:
             reason = f"There is no closed form for {block}: {refusal}. And {error}."
             return replace(exact, unsolved=(*exact.unsolved, (block, reason)))
     return replace(exact, solved=(*exact.solved, (block, joint)))
+
+
+def _integrated(exact: Solution, block: Block) -> Joint:
+    """By plain quadrature where the block is small, and otherwise with its layers integrated out."""
+    short, block, effort = exact.short().problem, exact.shortened(block), exact.effort
+    try:
+        return integrate(short.spec, short.support, block, effort)
+    except NoExactPosterior as error:
+        # Fixed effects alone are left to a sampler that is going to run anyway.
+        discrete = any(short.spec.parameters[name].discrete for name in block.names)
+        wanted = effort.dimensions == MOST_DIMENSIONS or discrete or exact.hierarchical.intersection(block.names)
+        if not (wanted and effort.dimensions) or exact.spec.batch > 1:
+            raise
+        try:
+            return solve_layered(short, block, effort)
+        except NoExactPosterior as second:
+            raise NoExactPosterior(f"{error}; {second}") from None
 
 
 def _without_leaves(exact: Solution, block: Block) -> Solution | None:

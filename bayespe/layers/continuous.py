@@ -1,0 +1,173 @@
+"""Independent elements of any density, each integrated by a trapezoid rule about its own mode.
+
+The rule is stretched in the tails, and is made finer and wider until it settles. Unlike Gauss-Hermite rules, each holds
+the last one, so the error comes free, and its nodes also give the conditional's CDF.
+"""
+
+from functools import cached_property
+
+import numpy as np
+import pytensor.tensor as pt
+from scipy import special
+
+from bayespe.graph.importer import apply
+from bayespe.graph.nodes import Node
+from bayespe.laws.conditionals import ByNodes, Conditionals
+from bayespe.laws.joint import Points
+from bayespe.layers.layer import NotALayer, count_of
+from bayespe.layers.separate import Separate, labelled
+from bayespe.model.breakpoints import has_corners
+from bayespe.model.problem import Problem
+from bayespe.numbers import Array
+from bayespe.numerics.line import from_real, log_jacobian, to_real
+
+#: The step and the reach of each rule, in sds before the stretch.
+_RULES = ((0.5, 7.0), (0.25, 10.0), (0.125, 14.0), (1 / 32, 14.0))
+#: The error of one element's integral at which a rule has settled.
+_TOLERANCE = 1e-6
+_FAR_BELOW = 60
+_FINEST = 1e-11
+_RANGES = {"sigmoid": (0.0, 1.0), "exp": (0.0, np.inf), "softplus": (0.0, np.inf)}
+
+
+class ContinuousLayer(Separate):
+    title = "by quadrature"
+    suits_sampler = False
+
+    def __init__(self, problem: Problem, name: str) -> None:
+        super().__init__(problem.spec, [name])
+        self.name, self.lower, self.upper = name, problem.support.lower[name], problem.support.upper[name]
+        self.smooth = not has_corners(problem.spec, self.factors, problem.support.positive)
+
+    @np.errstate(all="ignore")  # Trial points overflow, and then count as zero density.
+    def _heights(self, u: Array, top: Points, points: Array) -> tuple[Array, Array]:
+        """The log density in u, of shape (element, point, node), and the terms that read no element."""
+        x = from_real(u.reshape(self.count, -1), self.lower, self.upper)
+        found = self.heights({self.name: x}, top, np.repeat(points, u.shape[2]))
+        own = found[:-1] + (
+            log_jacobian(x, self.lower, self.upper) if np.isfinite([self.lower, self.upper]).any() else 0
+        )
+        return np.where(own < np.inf, own, -np.inf).reshape(u.shape), found[-1, :: u.shape[2]]
+
+    @np.errstate(all="ignore")
+    def _modes(self, top: Points, count: int) -> tuple[Array, Array]:
+        """Each element's mode and sd at each point, roughly, by parabolas that start from its prior."""
+        parameter, prior = self.spec.parameters[self.name], self.spec.prior(self.name).distribution
+        u = np.nan_to_num(
+            to_real(self.at(parameter.centres[:1], top, count)[0], self.lower, self.upper), posinf=0, neginf=0
+        )
+        sd = np.ones((self.count, count))
+        if "sigma" in prior.args:
+            sd = self.at([apply(pt.second, parameter.node, prior.args["sigma"])], top, count)[0] * sd
+        best, where, todo = np.full(sd.shape, -np.inf), u + 0 * sd, np.arange(count)
+        u = where.copy()
+        for _ in range(40):
+            here, width = u[:, todo], sd[:, todo]
+            left, middle, right = np.moveaxis(
+                self._heights(here[..., None] + width[..., None] * [-1, 0, 1], top, todo)[0], 2, 0
+            )
+            bend, overshot = 2 * middle - left - right, middle < best[:, todo] - 0.5
+            usable = np.isfinite(bend)
+            ratio = np.where(usable, np.clip(np.where(bend > 0, bend, 1e-9) ** -0.5, 1 / 30, 4), 0.1)
+            move = np.where(usable, np.clip((right - left) / np.maximum(2 * bend, 1e-9), -8, 8), 0)
+            where[:, todo], best[:, todo] = (
+                np.where(overshot, where[:, todo], here),
+                np.where(overshot, best[:, todo], middle),
+            )
+            u[:, todo] = np.where(overshot, (here + where[:, todo]) / 2, here + width * move)
+            sd[:, todo] = np.where(overshot, width, width * ratio)
+            settled = (width < _FINEST * np.abs(here) / 10) | ~overshot & (np.abs(move) < 0.5) & (ratio > 0.6) & (
+                ratio < 1.5
+            )
+            if not len(todo := todo[~(settled | (middle == -np.inf)).all(axis=0)]):
+                break
+        return u, sd
+
+    @np.errstate(all="ignore")
+    def _rule(self, top: Points, points: Array, u: Array, sd: Array, level: int) -> tuple[Array, Array, Array, Array]:
+        """The nodes, their shares, and at each point the log of the integral and its error."""
+        step, reach = _RULES[level]
+        t = np.arange(-reach, reach + step / 2, step)
+        nodes = u[:, points, None] + sd[:, points, None] * 2 * np.sinh(t / 2)
+        heights, rest = self._heights(nodes, top, points)
+        heights += np.log(np.cosh(t / 2))
+        totals = special.logsumexp(heights, axis=2)
+        mass = np.nan_to_num(np.exp(heights - totals[..., None]))
+        # Every other node alone is off by this. For a smooth density, halving the step at least squares the error.
+        coarse = np.abs(mass[..., ::2].sum(axis=2) - mass[..., 1::2].sum(axis=2))
+        error = (coarse**2 if self.smooth else coarse) + 3 * (mass[..., 0] + mass[..., -1])
+        return nodes, mass, (totals + np.log(step * sd[:, points])).sum(axis=0) + rest, error
+
+    def _integrals(self, top: Points) -> tuple[Array, Array]:
+        values, errors = np.full((2, count_of(top)), np.nan)
+        for part, own in self.in_parts(top, len(values), 64):
+            todo = np.arange(part.stop - part.start)
+            u, sd = self._modes(own, len(todo))
+            # A conditional narrower than floating point can resolve has no integral to speak of.
+            todo = todo[(sd > _FINEST * np.abs(u)).all(axis=0)]
+            for level in range(len(_RULES)):
+                unsettled = []
+                for some in np.array_split(todo, -(-len(todo) * self.count * 4**level // 2**16)) if len(todo) else ():
+                    if len(some):
+                        _, _, values[part.start + some], error = self._rule(own, some, u, sd, level)
+                        errors[part.start + some] = error.sum(axis=0)
+                        unsettled.append(some[(error > _TOLERANCE).any(axis=0)])
+                todo = np.concatenate([todo[:0], *unsettled])
+                # Far below the best point, a rough value will do.
+                todo = todo[values[part.start + todo] > np.fmax.reduce(values[: part.stop]) - _FAR_BELOW]
+        return values, errors
+
+    @cached_property
+    def log_marginal(self) -> Node:
+        return apply(pt.add, self.constant, self.by_numpy(lambda top: self._integrals(top)[0], 50 * self.cost))
+
+    def error(self, top: Points) -> Array:
+        return self._integrals(top)[1]
+
+    def _resolved(self, top: Points, count: int) -> tuple[Array, Array]:
+        """Values and shares on a rule that is fine enough to interpolate at nearly all the points."""
+        points, (u, sd) = np.arange(count), self._modes(top, count)
+        for level in range(1, len(_RULES)):
+            nodes, mass, _, error = self._rule(top, points, u, sd, level)
+            if np.quantile(error.max(axis=0), 0.7) < _TOLERANCE / 100 or mass.size > 2**22:
+                break
+        with np.errstate(over="ignore"):
+            return from_real(nodes, self.lower[..., None], self.upper[..., None]), mass
+
+    def conditionals(self, top: Points, node: Node) -> Conditionals | None:
+        """A Deterministic is covered if each of its elements rises or falls with one element of the layer."""
+        if not node.free <= {self.name, *self.given} or node.dtype != "float64":
+            return None
+        try:
+            ((_, source),) = labelled(self.spec, self.name, [node])
+        except NotALayer:
+            return None
+        if source.min(initial=0) < 0 or len(source) > 4 * self.count:
+            return None
+        count = count_of(top)
+        x, mass = self._resolved(top, count)
+        if node.kind == "Free":
+            return ByNodes(x, mass, (self.lower[:, 0], self.upper[:, 0]))
+        repeated = {name: np.repeat(top[name], x.shape[2], axis=1) for name in self.given}
+        y = self.spec.run([node], repeated | {self.name: x.reshape(self.count, -1)})[0].reshape(-1, *x.shape[1:])
+        # Where there is no mass the function may overflow, and takes the nearest value that has some.
+        live = mass[source] > 1e-18
+        places = np.clip(
+            np.arange(x.shape[2]),
+            live.argmax(axis=2)[..., None],
+            x.shape[2] - 1 - live[..., ::-1].argmax(axis=2)[..., None],
+        )
+        y = np.take_along_axis(y, places, axis=2)
+        falls = y[..., -1:] < y[..., :1]
+        y, mass = np.where(falls, y[..., ::-1], y), np.where(falls, mass[source, :, ::-1], mass[source])
+        if not (np.diff(y, axis=2) >= 0).all():
+            return None
+        lower, upper = _RANGES.get(node.kind, (-np.inf, np.inf))
+        return ByNodes(y, mass, (np.full(len(y), lower), np.full(len(y), upper)))
+
+    def draw(self, top: Points, u: Array) -> Points:
+        drawn = np.empty(u.shape)
+        for part, own in self.in_parts(top, u.shape[1], 128):
+            bounds = self.lower[:, 0], self.upper[:, 0]
+            drawn[:, part] = ByNodes(*self._resolved(own, part.stop - part.start), bounds).draw(u[:, part])
+        return {self.name: drawn}

@@ -1,0 +1,104 @@
+"""Layers whose elements are independent given the top, and the log density of each element by itself."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import pytensor.tensor as pt
+from scipy import sparse
+
+from bayespe.graph.importer import apply
+from bayespe.graph.nodes import Node, constant
+from bayespe.laws.joint import Points
+from bayespe.layers.layer import Layer, NotALayer
+from bayespe.model.blocks import Block, Tracer, summands
+from bayespe.model.records import Factor
+from bayespe.model.spec import Spec
+from bayespe.numbers import Array
+
+#: Arrays whose elements add up to a log density, each with the layer's element that each of those reads, or -1.
+type Terms = Sequence[tuple[Node, Array]]
+
+
+def labelled(spec: Spec, name: str, nodes: Sequence[Node]) -> Terms:
+    """Raises NotALayer if any element of a node reads two elements of the variable."""
+    tracer = Tracer(spec, Block((name,), ()))
+    for other in spec.parameters.keys() - {name}:
+        tracer.labels[spec.node(other)] = np.full((*spec.shape(other), 1), -1)
+    found = tracer.trace(nodes)
+    if tracer.edges[0]:
+        raise NotALayer
+    return [(node, labels.ravel()) for node, labels in zip(nodes, found, strict=True)]
+
+
+def terms_of(spec: Spec, name: str, factors: Sequence[Factor]) -> tuple[Terms, Node]:
+    """The factors' terms, and the constant that those leave out."""
+    nodes, left_out = [], 0.0
+    for factor in factors:
+        own = summands(spec, factor.logp) if factor.role == "potential" else [factor.logp] * bool(factor.logp.free)
+        if own != [factor.logp]:
+            left_out += np.nan_to_num(spec.evaluate(factor.logp).sum() - sum(spec.evaluate(x).sum() for x in own))
+        nodes += own
+    return labelled(spec, name, nodes), constant(float(left_out))
+
+
+def by_element(terms: Terms, size: int, leading: int = 0) -> Node:
+    """Each element's sum, and last that of the terms that read none. The nodes may have further axes in front."""
+
+    def added(x: pt.TensorVariable, places: pt.TensorVariable) -> pt.TensorVariable:
+        front = [x.shape[axis] for axis in range(leading)]
+        flat = x.reshape([*front, -1], ndim=leading + 1).T * 1.0
+        return pt.zeros([size + 1, *front])[places].inc(flat).T
+
+    parts = [apply(added, node, places % (size + 1)) for node, places in terms]
+    return apply(pt.add, *parts, np.zeros(size + 1))
+
+
+class Separate(Layer):
+    """One variable's elements, or a few scalars taken together as one element."""
+
+    def __init__(self, spec: Spec, names: Sequence[str], *, together: bool = False) -> None:
+        super().__init__(spec, names)
+        self.count = 1 if together else self.size
+        if together:
+            self.terms: Terms = [(f.logp, np.zeros(spec.evaluate(f.logp).size, int)) for f in self.factors]
+            self.constant = constant(0.0)
+        else:
+            self.terms, self.constant = terms_of(spec, names[0], self.factors)
+        self._program = spec.program([node for node, _ in self.terms])
+        self.cost = self._program.cost
+
+    @cached_property
+    def _adders(self) -> list[sparse.csr_array | None]:
+        return [
+            None
+            if np.array_equal(places, np.arange(self.count))
+            else sparse.csr_array(
+                (np.ones(len(places)), (places % (self.count + 1), np.arange(len(places)))),
+                (self.count + 1, len(places)),
+            )
+            for _, places in self.terms
+        ]
+
+    def heights(self, values: Mapping[str, Array], top: Points, column: Array) -> Array:
+        """``by_element``, in NumPy. Each column of the layer's values meets the top's point in ``column``."""
+        spec = self.spec
+
+        def combine(outputs: list[Array]) -> list[Array]:
+            total = np.zeros((self.count + 1, max(x.shape[-1] for x in outputs)))
+            for adder, x in zip(self._adders, (x.reshape(-1, x.shape[-1]) for x in outputs), strict=True):
+                total[: self.count if adder is None else None] += x if adder is None else adder @ x
+            return [total]
+
+        both = {name: top[name][:, column] for name in self.given} | dict(values)
+        shaped = {
+            name: x.reshape(*spec.shape(name), -1).astype(spec.node(name).dtype, copy=False) for name, x in both.items()
+        }
+        found = self._program.map(shaped, None, combine)[0]
+        return np.where(found < np.inf, found, -np.inf)
+
+    def in_parts(self, top: Points, count: int, width: int) -> list[tuple[slice, Points]]:
+        """The points in batches, of which ``width`` values for each element fit in memory."""
+        step = max(1, 2**21 // (width * self.count))
+        parts = [slice(start, min(start + step, count)) for start in range(0, count, step)]
+        return [(part, {name: top[name][:, part] for name in self.given}) for part in parts]

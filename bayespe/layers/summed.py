@@ -1,0 +1,140 @@
+"""Discrete variables, summed out: labels and counts element by element, or a few scalars over all their combinations."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.replace import vectorize_graph
+from scipy import special
+
+from bayespe.compile.structure import separate
+from bayespe.graph.importer import Importer, apply
+from bayespe.graph.nodes import Node, constant, substitute
+from bayespe.laws.conditionals import ByMass, Conditionals
+from bayespe.laws.joint import Points
+from bayespe.layers.layer import NotALayer, count_of
+from bayespe.layers.separate import Separate, by_element
+from bayespe.model.problem import Problem
+from bayespe.numbers import Array
+
+#: The most values of one element, or combinations of scalars.
+MOST_VALUES = 4096
+#: Up to this many values, the sampler's graph has a copy for each, which runs faster than a loop.
+_MOST_COPIES = 8
+#: A sum over counts with no upper end stops where its last term is this share of it.
+_NEGLIGIBLE = 1e-13
+
+
+class SummedLayer(Separate):
+    title = "discrete"
+
+    def __init__(self, problem: Problem, names: Sequence[str], *, together: bool = False) -> None:
+        super().__init__(problem.spec, names, together=together)
+        self.first, last = (
+            np.concatenate([x[name][:, 0] for name in names]) for x in (problem.support.lower, problem.support.upper)
+        )
+        self.lengths = last - self.first + 1
+        if not np.isfinite(self.first).all() or (together and self.lengths.prod() > MOST_VALUES):
+            raise NotALayer
+        self.together, self.most = together, self.lengths.prod() if together else self.lengths.max()
+        #: How many values of each element the sampler sums.
+        self.width = int(self.most if together else min(self.most, 64))
+
+    def _values(self, width: int) -> tuple[dict[str, Array], Array]:
+        """Each variable with a column for each value, and which of those lie within each element's bounds."""
+        if self.together:
+            offsets, valid = np.indices(self.lengths.astype(int)).reshape(self.size, -1), np.ones((1, width), bool)
+        else:
+            offsets, valid = (
+                np.minimum(np.arange(width), self.lengths[:, None] - 1),
+                np.arange(width) < self.lengths[:, None],
+            )
+        ends = np.cumsum([self.spec.size(name) for name in self.names])[:-1]
+        return dict(zip(self.names, np.split((self.first[:, None] + offsets).astype(int), ends), strict=True)), valid
+
+    def _masses(self, top: Points, count: int) -> tuple[Array, Array, Array]:
+        """Shares of the shape (element, point, value), the log of the sum at each point, and the share that is cut off."""
+        width = self.width
+        while True:
+            values, valid = self._values(width)
+            tiled = {name: np.tile(x, count) for name, x in values.items()}
+            heights = self.heights(tiled, top, np.repeat(np.arange(count), width)).reshape(-1, count, width)
+            own = np.where(valid[:, None], heights[:-1], -np.inf)
+            with np.errstate(all="ignore"):  # At a point of zero density.
+                totals = special.logsumexp(own, axis=2)
+                mass = np.nan_to_num(np.exp(own - totals[..., None]))
+            cut = mass[..., -1].max(axis=0) * (width < self.most)
+            if cut.max() < _NEGLIGIBLE or width >= MOST_VALUES or width * count * self.count > 2**24:
+                return mass, totals.sum(axis=0) + heights[-1, :, 0], np.minimum(cut * width, 1)
+            width = int(min(2 * width, self.most))
+
+    def _each(self, top: Points, count: int) -> list[tuple[slice, tuple[Array, Array, Array]]]:
+        parts = self.in_parts(top, count, self.width * (1 if self.width == self.most else 8))
+        return [(part, self._masses(own, part.stop - part.start)) for part, own in parts]
+
+    @cached_property
+    def log_marginal(self) -> Node:
+        def at(top: Points) -> Array:
+            parts = self.in_parts(top, count_of(top), self.width * (1 if self.width == self.most else 8))
+            return np.concatenate([self._masses(own, part.stop - part.start)[1] for part, own in parts])
+
+        return apply(pt.add, self.constant, self.by_numpy(at, self.cost * self.width))
+
+    def error(self, top: Points) -> Array | float:
+        return 0.0 if self.width == self.most else np.concatenate([x[2] for _, x in self._each(top, count_of(top))])
+
+    @property
+    def graph(self) -> Node:
+        values, valid = self._values(self.width)
+        grids = {self.spec.node(name): x.T.reshape(-1, *self.spec.shape(name)) for name, x in values.items()}
+        nodes, places = zip(*self.terms, strict=True)
+        if self.width <= _MOST_COPIES:
+            copies = [substitute(nodes, {x: constant(grid[k]) for x, grid in grids.items()}) for k in range(self.width)]
+            stacked = [apply(lambda *x: pt.stack(x), *versions) for versions in zip(*copies, strict=True)]
+        else:
+            stacked = self._vectorised(nodes, grids)
+        heights = by_element(list(zip(stacked, places, strict=True)), self.count, leading=1)
+
+        def total(x: pt.TensorVariable, valid: pt.TensorVariable, rest: pt.TensorVariable) -> pt.TensorVariable:
+            return pt.logsumexp(pt.switch(valid, x[:, :-1], -np.inf), axis=0).sum() + x[0, -1] + rest
+
+        return apply(total, heights, valid.T, self.constant)
+
+    def _vectorised(self, nodes: Sequence[Node], grids: dict[Node, Array]) -> list[Node]:
+        """The terms with an axis in front that runs over the values."""
+        leaves = [*grids, *map(self.spec.node, self.given)]
+        structure, arrays = separate(leaves, [nodes], self.spec.evaluate)
+        inputs, (outputs,) = structure.build()
+        wide = {x: pt.tensor(dtype=x.dtype, shape=(None, *x.type.shape)) for x in inputs[: len(grids)]}
+        known = [*map(constant, grids.values()), *leaves[len(grids) :], *map(constant, arrays)]
+        copy = Importer(dict(zip([wide.get(x, x) for x in inputs], known, strict=True)))
+        return [copy(x) for x in vectorize_graph(outputs, wide)]
+
+    def conditionals(self, top: Points, node: Node) -> Conditionals | None:
+        if self.together or node is not self.spec.node(self.names[0]):
+            return None
+        masses = [found[0] for _, found in self._each(top, count_of(top))]
+        width = max(mass.shape[2] for mass in masses)
+        return ByMass(self.first, np.hstack([np.pad(x, ((0, 0), (0, 0), (0, width - x.shape[2]))) for x in masses]))
+
+    def draw(self, top: Points, u: Array) -> Points:
+        drawn = {name: np.empty((self.spec.size(name), u.shape[1]), int) for name in self.names}
+        for part, own in self.in_parts(top, u.shape[1], self.width * (1 if self.width == self.most else 8)):
+            mass = self._masses(own, part.stop - part.start)[0]
+            chosen = (mass.cumsum(axis=2)[..., :-1] < u[: self.count, part, None]).sum(axis=2)
+            for name, values in self._values(mass.shape[2])[0].items():
+                drawn[name][:, part] = np.take_along_axis(
+                    values, np.broadcast_to(chosen, drawn[name][:, part].shape), axis=1
+                )
+        return drawn
+
+    def widened(self, top: Points) -> bool:
+        """Whether ``graph`` left out some of the sum at these points. If so, it will not the next time."""
+        if self.width == min(self.most, MOST_VALUES):
+            return False
+        masses = (found[0].max(axis=(0, 1)) for _, found in self._each(top, count_of(top)))
+        if (needed := max(int(np.flatnonzero(mass > 1e-9)[-1]) for mass in masses)) < self.width:
+            return False
+        self.width = int(min(2 * needed, self.most, MOST_VALUES))
+        return True
