@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from bayespe.posterior.choice import Decision
     from bayespe.posterior.posterior import Posterior
     from bayespe.sampling.bridge import Evidence
+    from bayespe.validation.result import Validation
     from bayespe.validation.samplers.calibration import Calibration, calibrate
     from bayespe.validation.samplers.suite import SamplerReport, check_sampler
-    from bayespe.validation.verdict import Validation
 
 _HOMES = {
     "api": "exact fit from_draws load validate",
@@ -37,7 +37,7 @@ _HOMES = {
     "numbers": "Status",
     "posterior.choice": "Decision",
     "posterior.posterior": "Posterior",
-    "validation.verdict": "Validation",
+    "validation.result": "Validation",
 }
 
 __all__ = [

@@ -6,7 +6,7 @@ from os import PathLike
 from typing import cast
 
 from bayespe.arguments import Data, Model, Seed, file_path, probability
-from bayespe.errors import InputError, NoExactPosterior
+from bayespe.errors import InputError
 from bayespe.model.read import read
 from bayespe.pipeline.route import ALPHA, judged, run
 from bayespe.posterior import storage
@@ -18,7 +18,8 @@ from bayespe.sampling.request import Request, whole_seed
 from bayespe.solvers.quadrature import QUICK
 from bayespe.solvers.solution import Solution, solve
 from bayespe.validation.draws import DrawsLike, arrange, arrange_alone, statistics_of
-from bayespe.validation.verdict import Validation, judge
+from bayespe.validation.result import Validation
+from bayespe.validation.verdict import judge
 
 type Files = str | PathLike[str] | Sequence[str | PathLike[str]]
 
@@ -33,7 +34,7 @@ def fit(
     precision: float | None = None,
     progress: bool = True,
 ) -> Posterior:
-    """Sample a PyMC model with NUTS, and check the draws against whatever can be solved exactly.
+    """Sample a PyMC model with NUTS, and test the draws against the model.
 
     Parameters
     ----------
@@ -130,20 +131,13 @@ def from_draws(draws: DrawsLike | Files, model: Model | None = None, *, data: Da
     return Posterior(run(spec, QUICK, given=given, always_draw=True))
 
 
-def exact_for_validation(model: Model | Posterior | None, data: Data | None = None) -> Solution:
-    solved = model._model("Validation") if isinstance(model, Posterior) else solve(read(model, data))
-    try:
-        return solved.require_complete()
-    except NoExactPosterior as error:
-        raise NoExactPosterior(
-            f"{error} Without an exact posterior, check a sampler with bayespe.calibrate(model)."
-        ) from None
-
-
 def validate(
     draws: DrawsLike, model: Model | Posterior | None = None, *, alpha: float = ALPHA, data: Data | None = None
 ) -> Validation:
-    """Test anyone's draws against the exact posterior, allowing for autocorrelation.
+    """Test anyone's draws against their model, allowing for autocorrelation.
+
+    The test is against the exact posterior where there is one, and elsewhere against exact conditionals and gradient
+    identities.
 
     Parameters
     ----------
@@ -159,13 +153,14 @@ def validate(
     Returns
     -------
     Validation
-        The verdict, and what is off.
+        The verdict, what is off, and what was tested against what.
     """
     alpha = probability("alpha", alpha)
     if isinstance(model, Posterior) and data is not None:
         raise InputError("data cannot replace the data of a Posterior. Pass the model itself, or leave data out.")
-    solved = exact_for_validation(model, data)
-    return judge(arrange(draws, solved), solved, alpha)
+    exact = model._model("Validation") if isinstance(model, Posterior) else solve(read(model, data))
+    arrays = arrange(draws, exact)
+    return judge(as_draws(arrays, {}, exact) if exact.unsolved or exact.leaves else arrays, exact, alpha)
 
 
 def load(path: str | PathLike[str]) -> Posterior:

@@ -154,7 +154,7 @@ def _by_group(inputs: Any, options: argparse.Namespace) -> Result:
 
 
 def _verdict(found: Any) -> dict[str, Any]:
-    keys = ("verdict", "p_value", "alpha", "findings", "detectable_shift", "detectable_scale")
+    keys = ("verdict", "p_value", "alpha", "findings", "detectable_shift", "detectable_scale", "tested", "unseen")
     return {key: getattr(found, key) for key in keys} | {"table": found.table.to_dict("index")}
 
 

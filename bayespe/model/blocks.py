@@ -132,7 +132,7 @@ class Tracer:
     """Labels each array element with one coordinate that it depends on, and joins coordinates that meet."""
 
     def __init__(self, spec: Spec, block: Block) -> None:
-        self.evaluate = spec.evaluate
+        self.evaluate, self.names = spec.evaluate, frozenset(block.names)
         self.edges: tuple[list[Array], list[Array]] = ([], [])
         self.labels: dict[Node, Array] = {}
         first = 0
@@ -147,6 +147,8 @@ class Tracer:
         return [self.labels[term] for term in terms]
 
     def _label(self, node: Node) -> Array:
+        if not node.free & self.names:  # Other variables are held fixed, at any value.
+            return np.full(1, -1)
         labels = [self.labels[arg] for arg in node.args if arg.free]
         if node.elementwise:
             return reduce(self._join, labels)
@@ -163,8 +165,9 @@ class Tracer:
                 return implementation(replace(node, dtype="int64"))(*moved, *rest)
         if node.kind == "SearchsortedOp" and not node.args[0].free:
             return labels[0]
-        if node.kind == "AdvancedSubtensor" and not node.args[0].free and node.args[0].ndim == len(node.args) - 1:
-            return reduce(self._join, labels)
+        table = node.args[0]
+        if node.kind == "AdvancedSubtensor" and not table.free & self.names and table.ndim == len(node.args) - 1:
+            return reduce(self._join, [self.labels[arg] for arg in node.args[1:] if arg.free])
         return reduce(self._join, map(self._collapse, labels))
 
     def _join(self, a: Array, b: Array) -> Array:

@@ -12,11 +12,12 @@ from bayespe.model.spec import Spec
 from bayespe.numerics import chains
 from bayespe.sampling.diagnostics import WORST_R_HAT, Diagnostics
 from bayespe.sampling.draws import Draws
-from bayespe.sampling.request import Request
+from bayespe.sampling.request import Request, whole_seed
 from bayespe.sampling.run import APART, sample
 from bayespe.solvers.quadrature import FULL, MOST_DIMENSIONS, SECOND_OPINION, Effort
 from bayespe.solvers.solution import Solution, solve, solve_harder
-from bayespe.validation.verdict import Validation, judge
+from bayespe.validation.result import Validation
+from bayespe.validation.verdict import judge
 
 ALPHA = 0.001
 #: ``precision=`` goes up to this many draws in each chain, and this many numbers in all.
@@ -65,7 +66,24 @@ def run(
         return judged(exact, draws)
     if request is None:
         return Fit(source=ExactSource((exact if effort == FULL else solve_harder(exact, FULL)).require_complete()))
-    return replace(_to_precision(judged(exact, sample(exact, request)), request), request=request)
+    return replace(_to_precision(_sampled(exact, request), request), request=request)
+
+
+def _sampled(exact: Solution, request: Request) -> Fit:
+    """Draws that fail, where no exact posterior can take their place, are made once more with new randomness."""
+    first = judged(exact, sample(exact, request))
+    if (failure := _failure(first)) is None:
+        return first
+    draws = sample(exact, replace(request, seed=whole_seed(np.random.default_rng([request.seed, 1]))))
+    if _failure(fit := judged(exact, draws)) and exact.effort.dimensions < MOST_DIMENSIONS:
+        fit = judged(solve_harder(exact, SECOND_OPINION), draws)
+    return replace(fit, notes=(f"A first run failed its validation ({failure}), and was replaced.", *fit.notes))
+
+
+def _failure(fit: Fit) -> str | None:
+    """The worst finding, if estimates were withheld for it."""
+    failed = fit.validation is not None and fit.validation.verdict == "failed"
+    return fit.validation.findings[0] if failed and fit.source.exact.unsolved else None  # type: ignore[union-attr]
 
 
 def judged(exact: Solution | None, draws: Draws) -> Fit:
@@ -74,18 +92,16 @@ def judged(exact: Solution | None, draws: Draws) -> Fit:
     if exact is not None and draws.weights is None:
         if exact.unsolved and exact.effort.dimensions < MOST_DIMENSIONS and _in_doubt(exact, draws):
             exact = solve_harder(exact, SECOND_OPINION)
-        if exact.solved:
-            validation = judge({name: draws.by_chain(x) for name, x in draws.points.items()}, exact, ALPHA)
+        validation = judge(draws, exact, ALPHA)
     verdict = validation and validation.verdict
     solved = [name for block, _ in exact.solved for name in block.names] if exact else []
     rest = [name for block, _ in exact.unsolved for name in block.names] if exact else list(draws.points)
     validated = validation is None or (verdict == "passed" and found.trusted(solved))
     trusted = not rest or (found.trusted(rest) and verdict != "failed")
     source: Source = SampledSource(draws, exact, validated=validated, trusted=trusted)
-    notes = [f"The chains cannot be trusted, so estimates that rest on them are withheld: {', '.join(rest)}."] * (
-        not trusted
-    )
-    if draws.method == "given" and solved and (verdict == "failed" or found.worst()[0] >= WORST_R_HAT):
+    cause = "The draws fail against the model" if verdict == "failed" else "The chains cannot be trusted"
+    notes = [] if trusted else [f"{cause}, so estimates that rest on them are withheld: {', '.join(rest)}."]
+    if draws.method == "given" and (verdict == "failed" or (solved and found.worst()[0] >= WORST_R_HAT)):
         # They may be draws of another model or other data, of which the exact posterior says nothing.
         source = SampledSource(draws, exact, validated=False, trusted=False, disowned=True)
         notes = ["The draws disagree with the model or each other, so the estimates are withheld. Try bayespe.fit."]
@@ -120,7 +136,7 @@ def _to_precision(fit: Fit, request: Request) -> Fit:
             note = f"The precision was not reached within {length} draws a chain: errors go up to {worst:.2g} sd."
             return replace(fit, notes=(*fit.notes, note))
         length = int(min(most, length * min(max(1.3 * (worst / request.precision) ** 2, 2), 1000)))
-        fit = judged(exact, sample(exact, replace(request, draws=length)))
+        fit = _sampled(exact, replace(request, draws=length))
     return fit
 
 

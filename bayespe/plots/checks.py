@@ -30,6 +30,19 @@ def plot_ecdf(ranks: Mapping[str, tuple[Array, float]], alpha: float, title: str
     return figure
 
 
+def plot_shifts(table: Any, title: str) -> Any:
+    """``table`` has the shift and the detectable shift of some elements."""
+    figure, (panel,) = panels(1, 1.2 + 0.22 * len(table))
+    rows, reach = np.arange(len(table))[::-1], table["detectable_shift"].fillna(0)
+    panel.barh(rows, 2 * reach, left=-reach, color="0.87", label="smallest shift that would show")
+    panel.plot(table["shift"], rows, "o", color=COLOURS[0], label="estimated shift")
+    panel.axvline(0, color="0.5", lw=0.7)
+    panel.set(yticks=rows, yticklabels=list(map(literal, table.index)), xlabel="posterior sds")
+    figure.suptitle(title)
+    shared_legend(figure)
+    return figure
+
+
 def plot_risk(table: Any, rules: Sequence[str], dominance: Sequence[tuple[str, str]]) -> Any:
     figure, (panel,) = panels(1, 3.8)
     if varying := [name for name in table.columns[: -2 * len(rules)] if table[name].nunique() > 1]:

@@ -44,7 +44,8 @@ def page(title: str, model: str, posterior: Any, seed: int | None, notes: Sequen
             "<h2>Validation</h2>",
             f"<p>{escape(validation.headline)}</p>",
             table,
-            _picture(validation.plot(), "The draws against the exact CDF"),
+            *(f"<p>{escape(line)}</p>" for line in validation.scope),
+            _picture(validation.plot(), "The draws against the model"),
         ]
     if posterior.diagnostics is not None:
         parts += [

@@ -49,7 +49,7 @@ from bayespe.sampling.request import Request, whole_seed
 from bayespe.sampling.run import LARGEST_TRACE
 from bayespe.solvers.quadrature import FULL, QUICK
 from bayespe.solvers.solution import Solution
-from bayespe.validation.verdict import Validation
+from bayespe.validation.result import Validation
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -84,7 +84,7 @@ class Posterior:
 
     @property
     def validation(self) -> Validation | None:
-        """The draws against the exact posterior, or None where there is none, or there are no draws."""
+        """The test of the draws against the model, or None without draws or without a model."""
         return self._fit.validation
 
     @property

@@ -28,11 +28,11 @@ from bayespe.posterior.stored_labels import decoded, encoded, for_netcdf, from_n
 from bayespe.sampling.bridge import Evidence
 from bayespe.sampling.diagnostics import Diagnostics
 from bayespe.sampling.request import Request
-from bayespe.validation.verdict import Validation
+from bayespe.validation.result import EXACT, Validation
 
 FORMAT_VERSION = 1
 _PER_ELEMENT = ("r_hat", "ess_bulk", "ess_tail")
-_VERDICT = ("verdict", "p_value", "alpha", "findings", "detectable_shift", "detectable_scale")
+_VERDICT = ("verdict", "p_value", "alpha", "findings", "detectable_shift", "detectable_scale", "tested", "unseen")
 
 
 def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, Numbers]]) -> xr.DataTree:
@@ -93,7 +93,7 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
             "columns": list(table.columns),
             "times": {k: time for k, (_, time) in validation.ranks.items()},
         }
-        arrays["validation"], arrays["ranks"] = table.to_numpy(), np.stack([u for u, _ in validation.ranks.values()])
+        arrays["validation"], arrays["ranks"] = table.to_numpy(), np.array([u for u, _ in validation.ranks.values()])
     own = {name: ([f"{name}_axis_{axis}" for axis in range(x.ndim)], x) for name, x in arrays.items()}
     attrs = {
         "format_version": FORMAT_VERSION,
@@ -147,6 +147,8 @@ def from_tree(tree: xr.DataTree) -> Fit:
 
         table = pd.DataFrame(own["validation"].values, found["rows"], found["columns"])
         ranks = {label: (u, time) for (label, time), u in zip(found["times"].items(), own["ranks"].values, strict=True)}
+        # Earlier releases tested against the exact posterior alone, and did not record it.
+        found = {"tested": {row.partition("[")[0]: EXACT for row in found["rows"]}, "unseen": []} | found
         validation = Validation(**{key: found[key] for key in _VERDICT}, ranks=ranks, tabulate=lambda: table)
     return Fit(
         source=source,

@@ -60,18 +60,24 @@ class Draws:
         return {name: x[:, chosen] for name, x in self.points.items()}
 
     @cached_property
-    def controls(self) -> Controls | None:
-        """None where Stein's identity may fail: at a wall, or where the density may jump among the draws."""
-        found = self.diagnostics
-        if self.gradients is None or found.at_walls or not found.trusted():
-            return None
+    def smooth(self) -> bool:
+        """Whether there are gradients, and no wall or jump is known among the draws to break Stein's identity."""
+        if self.gradients is None or self.diagnostics.at_walls:
+            return False
         space, u = self.gradients.density.space, self.gradients.u
         if may_hide_a_jump(space.spec.factors):
-            return None
+            return False
         if nodes := switches(space.spec.factors):
             every = max(1, int(self.count * space.spec.program(nodes).cost / _JUMP_BUDGET))
             if any(
                 (x != x[:, :1]).any() for x in space.spec.run(nodes, space.constrain(u.reshape(-1, space.dim)[::every]))
             ):
-                return None
-        return Controls.if_valid(u, self.gradients.slope, found.divergences / found.draws)
+                return False
+        return True
+
+    @cached_property
+    def controls(self) -> Controls | None:
+        found = self.diagnostics
+        if self.gradients is None or not found.trusted() or not self.smooth:
+            return None
+        return Controls.if_valid(self.gradients.u, self.gradients.slope, found.divergences / found.draws)

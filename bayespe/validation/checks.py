@@ -1,60 +1,68 @@
-"""The functions of the draws that are tested. All are of the exact CDF's values, which should be uniform."""
+"""Tests against an exact posterior. All are of the exact CDF's values at the draws, which should be uniform."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from scipy import special
 
 from bayespe.laws.density import Density, Scattered
 from bayespe.laws.families import NamedDensity
 from bayespe.numbers import Array
 from bayespe.numerics import chains
 from bayespe.solvers.solution import Solution
-from bayespe.validation.moments import TAIL_CAUTION, count_score, p_value, plain_score, positive_score
+from bayespe.validation.moments import (
+    TAIL_CAUTION,
+    Checks,
+    count_score,
+    p_value,
+    plain_score,
+    positive_score,
+    scores,
+    spaced,
+)
 
 #: Just inside 1%, so that draws piled up at the 1% quantile count as missing from the tail.
 TAIL = 0.0099
 MARGINAL_KINDS = ("location", "spread", "centre", "width", "skew", "peak", "lower tail", "upper tail", "tails")
 _MOST_PAIRS = 150
+#: So many elements are tested of a variable whose CDF is costly.
+_MOST_COSTLY = 24
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Checks:
-    """Flat arrays with an entry for each test. ``other`` is the second element of a pair, or -1."""
+def testable(exact: Solution) -> dict[str, Density]:
+    return {name: law for joint in exact.joints for name, law in joint.laws.items() if law.size}
 
-    kind: Array
-    element: Array
-    other: Array
-    seen: Array
-    expected: Array
-    p: Array
 
-    @classmethod
-    def of(cls, kind: Any, element: Array, seen: Array, expected: Any, p: Array, other: Any = -1) -> "Checks":
-        return cls(
-            *(np.ravel(x) for x in np.broadcast_arrays(np.asarray(kind, "U12"), element, other, seen, expected, p))
-        )
-
-    @classmethod
-    def join(cls, parts: list["Checks"]) -> "Checks":
-        return cls(*(np.concatenate([getattr(part, field) for part in parts]) for field in cls.__slots__))
+def tested_rows(law: Density) -> Array:
+    return spaced(law.size, _MOST_COSTLY if getattr(law, "costly", False) else law.size)
 
 
 def uniform(law: Density, x: Array, rng: np.random.Generator) -> Array:
-    """The CDF at draws with a row for each element; for a discrete variable, a random point of its step."""
-    u = law.cdf(x, law.rows)
-    return u - rng.random(x.shape) * (u - law.cdf(x - 1, law.rows)) if law.discrete else u
+    """The CDF at the draws of the tested elements; for a discrete variable, a random point of its step."""
+    rows = tested_rows(law)
+    x = x.reshape(law.size, -1)[rows] * 1.0
+    u = law.cdf(x, rows[:, None])
+    return u - rng.random(x.shape) * (u - law.cdf(x - 1, rows[:, None])) if law.discrete else u
 
 
-def scores(u: Array) -> Array:
-    return special.ndtri(np.clip(u, 1e-9, 1 - 1e-9))
+def exact_checks(u: Array, exact: Solution, laws: Mapping[str, Density]) -> tuple[Checks, Array, Array]:
+    """For u of shape (element, chain, draw). Also each element's draws per effective draw, and its R-hat."""
+    step = max(1, 2**19 // u[0].size)
+    parts, times, r_hats = zip(*(marginal_checks(u[i : i + step], i) for i in range(0, len(u), step)), strict=True)
+    firsts = np.cumsum([0, *(len(tested_rows(law)) for law in laws.values())])
+    cuts = [
+        (first + element, level)
+        for first, law in zip(firsts, laws.values(), strict=False)
+        for element, level in valleys(law)
+    ]
+    weights = [weight_checks(u, cuts)] if cuts else []
+    dependence = [dependence_checks(u, exact, laws)] if len(u) > 1 else []
+    r_hat = np.nan_to_num(np.concatenate(r_hats), nan=np.inf)
+    return Checks.join([*parts, *weights, *dependence]), np.concatenate(times), r_hat
 
 
 @np.errstate(all="ignore")
 def marginal_checks(u: Array, first: int) -> tuple[Checks, Array, Array]:
-    """For u of shape (element, chain, draw). Also the autocorrelation times of location and spread, and R-hat."""
+    """For u of shape (element, chain, draw). Also the longer autocorrelation time of location and spread, and R-hat."""
     z, v, draws = scores(u), 2 * u - 1, u[0].size
     square = v * v
     polynomials = [
@@ -79,18 +87,23 @@ def marginal_checks(u: Array, first: int) -> tuple[Checks, Array, Array]:
         plain_score(mean[2:6], 0, 1, effective[2:6]), count_score(mean[6:9], TAIL, effective[6:9]),
     ])  # fmt: skip
     expected = np.array([0, 1, 0, 0, 0, 0, TAIL, TAIL, TAIL])[:, None]
+    unit = np.full(score.shape, np.inf)
+    unit[:2] = (effective[:2] * [[1], [2]]) ** -0.5
     checks = Checks.of(
         np.array(MARGINAL_KINDS)[:, None],
         first + np.arange(len(u)),
         mean[:9],
         expected,
         p_value(score, lags[:9], draws),
+        unit=unit,
     )
-    return checks, time[:2].T, np.fmax(chains.rhat(z), chains.rhat(np.abs(z)))
+    return checks, time[:2].max(axis=0), np.fmax(chains.rhat(z), chains.rhat(np.abs(z)))
 
 
 def valleys(law: Density) -> list[tuple[int, float]]:
     """The elements with separate modes, each with the CDF at the lowest point between two of them."""
+    if getattr(law, "costly", False):
+        return []
     if isinstance(law, Scattered):
         return [(int(places[element]), level) for places, part in law.parts for element, level in valleys(part)]
     if isinstance(law, NamedDensity) or law.discrete or law.size > 200:
@@ -119,7 +132,7 @@ def _reference(exact: Solution, laws: Mapping[str, Density], draws: int) -> tupl
     """Which joint each element depends within (-1 for none), and weighted exact scores of those that do."""
     tied = [joint for joint in exact.joints if not joint.independent]
     owner = {name: number for number, joint in enumerate(tied) for name in joint.laws}
-    group = np.concatenate([np.full(law.size, owner.get(name, -1)) for name, law in laws.items()])
+    group = np.concatenate([np.full(len(tested_rows(law)), owner.get(name, -1)) for name, law in laws.items()])
     count = 2 ** int(np.clip(np.ceil(np.log2(draws / 32)), 7, 12))
     if not owner or (group >= 0).sum() * count > 2**21:
         return group if not owner else np.where(group < 0, -1, -2), np.zeros((0, 8, 1)), np.ones((8, 1))

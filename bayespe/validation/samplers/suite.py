@@ -16,10 +16,11 @@ from bayespe.numbers import Array
 from bayespe.progress import progress_bar
 from bayespe.sampling.request import FEWEST_DRAWS, whole_seed
 from bayespe.solvers.solution import Solution, solve
-from bayespe.validation.checks import valleys
+from bayespe.validation.checks import testable, valleys
+from bayespe.validation.result import Validation
 from bayespe.validation.samplers.adapter import Sampler, Target
 from bayespe.validation.samplers.named import as_sampler
-from bayespe.validation.verdict import LEAST_ESS, Validation, judge, testable
+from bayespe.validation.verdict import ENOUGH_DRAWS, judge
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -147,14 +148,14 @@ def _check(sampler: Sampler, target: Target, alpha: float, draws: int, rng: np.r
             chains = _run(sampler, target, draws, _GROWTH**stage, rng)
         except InputError as error:
             return Outcome("failed", str(error), 0)
-        found, count = judge(chains, target.exact, level), next(iter(chains.values()))[0].size
+        found, count = judge(chains, target.exact, level, ENOUGH_DRAWS), next(iter(chains.values()))[0].size
         if found.verdict == "failed" or (found.verdict == "passed" and found.p_value > _SUSPICIOUS):
             break
     # With one mode there is nowhere to be stuck: a chain that mixes well by itself must be right by itself.
     if found.verdict == "inconclusive" and not any(map(valleys, testable(target.exact).values())):
         for chain in range(min(_CHAINS, next(iter(chains.values())).shape[1])):
             own = {name: x[:, chain : chain + 1] for name, x in chains.items()}
-            if min((np.diff(x) != 0).sum(axis=2).min() for x in own.values()) < LEAST_ESS:
+            if min((np.diff(x) != 0).sum(axis=2).min() for x in own.values()) < ENOUGH_DRAWS:
                 continue  # It hardly moves, which shows nothing about where it would settle.
             alone = judge(own, target.exact, level / _CHAINS)
             if alone.verdict == "failed":

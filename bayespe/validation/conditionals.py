@@ -1,0 +1,148 @@
+"""Tests each coordinate against its conditional given all the others, by the model's own density.
+
+Lay a lattice through a draw, and cut the line into windows of a few lattice points each. Given its window and the other
+coordinates, the draw is one of those points, with chances in proportion to the density. So a random point of its step
+in that CDF is uniform. This holds for any spacing, for whole numbers as for real ones, and across walls and jumps.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse, special
+
+from bayespe.compile.unconstrained import Unconstrained
+from bayespe.model.blocks import Block, Groups, find_groups
+from bayespe.model.records import Factor, Parameter
+from bayespe.model.spec import Spec
+from bayespe.numbers import Array
+from bayespe.validation.moments import Checks, scores, spaced, zero_mean
+from bayespe.validation.terms import centre_and_scale, own_checks, pair_checks, standard_scores
+
+#: The points of a window, and their spacing in conditional sds: the most power for each evaluation of the density.
+_POINTS, _SPACING = 4, 1.5
+#: A discrete element with no more values than this has them all in one window.
+_SHORT_RANGE = 8
+#: Fewer draws than the first show nothing. Elements that share terms are left out to give the others the second.
+_FEWEST_DRAWS, _ENOUGH_DRAWS = 100, 1000
+#: What the tests of one element at one draw cost beside the density, in array elements.
+_OVERHEAD = 150
+_PILOT_DRAWS, _MOST_PARTNERS = 16, 32
+
+#: The log density after each coordinate has moved by so much at each draw.
+type Height = Callable[[Array], Array]
+
+
+def window_scores(height: Height, offset: Array, step: Array, points: int, rng: np.random.Generator) -> Array:
+    """Standard Normal, if the draws are right. ``offset`` is their distance from the start of some window."""
+    place = (np.nan_to_num(np.floor(offset / step), posinf=0, neginf=0) % points).astype(int)
+    heights = np.stack([height((point - place) * step) for point in range(points)])
+    chances = special.softmax(np.where(np.isnan(heights), -np.inf, heights), axis=0)
+    own, through = (np.take_along_axis(x, place[None], axis=0)[0] for x in (chances, chances.cumsum(axis=0)))
+    chance = rng.random(place.shape)
+    return scores(np.where(np.isnan(own), chance, through - chance * own))
+
+
+def conditional_checks(space: Unconstrained, u: Array, names: Collection[str], budget: float) -> Checks:
+    """Of some variables, for u of shape (coordinate, chain, draw), within a budget of array elements."""
+    spec, rng = _as_spec(space), np.random.default_rng(0)
+    lines = [line for name in names for line in _Conditionals.of(space, spec, name, u)]
+    everything = np.arange(space.dim)
+    partners = np.concatenate([everything[at][spaced(at.stop - at.start, 4)] for at in space.places.values()])
+    partners, found = partners[spaced(len(partners), _MOST_PARTNERS)], []
+    for done, line in enumerate(sorted(lines, key=lambda line: line.cost * line.coordinates.shape[1])):
+        affordable, (chains, length) = budget / (len(lines) - done) / line.cost, u.shape[1:]
+        columns = spaced(line.coordinates.shape[1], max(1, int(affordable / min(_ENOUGH_DRAWS, chains * length))))
+        kept = spaced(length, int(affordable / len(columns) / chains))
+        if len(kept) < 4 or len(kept) * chains < min(_FEWEST_DRAWS, chains * length):
+            continue
+        budget -= line.cost * len(columns) * len(kept) * chains
+        draws, tested = u[..., kept], line.coordinates[:, columns].T.ravel()
+        z = np.concatenate([line.scores(column, draws, rng) for column in columns])
+        tested, z = tested[usable := line.usable[tested]], z[usable]
+        if len(tested):
+            own = own_checks(("high", "wide"), tested, standard_scores(draws[tested]), z, z * z - 1)
+            found += [own, pair_checks(tested, z, partners, np.nan_to_num(standard_scores(draws[partners])))]
+        if len(tested) > 2:
+            mean, _, p = zero_mean(np.stack([z.mean(axis=0), (z * z).mean(axis=0) - 1]))
+            found.append(Checks.of(["all high", "all wide"], tested[0], mean, 0, p))
+    return Checks.join(found)
+
+
+def _as_spec(space: Unconstrained) -> Spec:
+    """The model whose variables are the unconstrained coordinates."""
+    parameters = {x.payload: Parameter(name=x.payload, node=x, start=x, centres=()) for x in space.leaves.values()}
+    factors = tuple(Factor(name="", role="potential", logp=term) for term in (*space.logps, *space.jacobians))
+    spec = replace(space.spec, parameters=parameters, factors=factors)
+    spec.__dict__["evaluate"] = space.evaluate
+    return spec
+
+
+class _Conditionals:
+    """Groups of one variable's coordinates that share no term, so that one of each group can move at the same time."""
+
+    def __init__(self, space: Unconstrained, spec: Spec, name: str, groups: Groups, usable: Array) -> None:
+        self.space, self.name, self.elements, self.usable = space, name, groups.elements, usable
+        #: A row for each group.
+        self.coordinates = space.places[name].start + groups.elements
+        self.program = spec.program([term for term, _ in groups.terms])
+        self.needed = frozenset().union(*(term.free for term, _ in groups.terms))
+        self.adders = []
+        for term, labels in groups.terms:
+            labels = np.broadcast_to(labels, int(np.prod(spec.evaluate.shape(term))))
+            own, shape = np.flatnonzero(labels >= 0), (len(groups.elements), len(labels))
+            self.adders.append(sparse.csr_array((np.ones(len(own)), (labels[own], own)), shape))
+        self.discrete = space.spec.parameters[name].discrete
+        values = (space.support.upper[name] - space.support.lower[name]).max() + 1
+        self.whole = self.discrete and values <= _SHORT_RANGE
+        self.points = int(values) if self.whole else _POINTS
+        #: Of testing one coordinate of each group at one draw.
+        self.cost = self.points * self.program.cost + _OVERHEAD * len(groups.elements)
+
+    @classmethod
+    def of(cls, space: Unconstrained, spec: Spec, name: str, u: Array) -> Iterator["_Conditionals"]:
+        leaf, place = space.leaves[name].payload, space.places[name]
+        # Rounding can put a draw on its bound, where it has no coordinate.
+        usable = np.isfinite(u).all(axis=(1, 2))
+        if space.spec.parameters[name].discrete and leaf != name:  # One count only makes up the total.
+            first = np.nan_to_num(u[:, :1, 0].T)
+            usable[place] &= (space.constrain(first + 1)[name] > space.constrain(first)[name])[:, 0]
+        block = Block((leaf,), tuple(factor for factor in spec.factors if leaf in factor.logp.free))
+        if place.stop > place.start:
+            yield from (cls(space, spec, name, groups, usable) for groups in find_groups(spec, block))
+
+    def scores(self, column: int, u: Array, rng: np.random.Generator) -> Array:
+        x, step = u[self.coordinates[:, column]], np.ones((len(self.elements), 1, 1))
+        if self.whole:
+            start = self.space.support.lower[self.name][self.elements[:, column], :, None]
+        else:
+            centre, scale = centre_and_scale(x)
+            step = _SPACING * self._conditional_sd(column, u, np.ceil(scale / 2) if self.discrete else scale / 2, scale)
+            step = np.maximum(np.rint(step), 1) if self.discrete else step
+            start = centre - step * self.points / 2
+        return window_scores(self._height(column, u), x - start, step, self.points, rng)
+
+    def _conditional_sd(self, column: int, u: Array, step: Array, most: Array) -> Array:
+        """From the curvature at a few draws. A wall within the step counts as a sharp one."""
+        height = self._height(column, u.reshape(len(u), 1, -1)[..., spaced(u[0].size, _PILOT_DRAWS)])
+        bend = np.median(np.nan_to_num(2 * height(0 * step) - height(step) - height(-step), posinf=9), axis=2)
+        return np.fmin(step / np.sqrt(bend[..., None]), most)
+
+    def _height(self, column: int, u: Array) -> Height:
+        space, leaf, rows = self.space, self.space.leaves[self.name], self.elements[:, column]
+        values = {
+            x.payload: u[space.places[name]].reshape(*space.shapes[name], -1).astype(x.dtype)
+            for name, x in space.leaves.items()
+            if x.payload in self.needed or x is leaf
+        }
+
+        def by_group(terms: list[Array]) -> list[Array]:
+            parts = [adder @ x.reshape(-1, x.shape[-1]) for adder, x in zip(self.adders, terms, strict=True)]
+            return [sum(parts, np.zeros((len(rows), 1)))]
+
+        def height(move: Array) -> Array:
+            moved = values[leaf.payload].copy()
+            moved.reshape(-1, *u.shape[1:])[rows] += move.astype(leaf.dtype)
+            return self.program.map(values | {leaf.payload: moved}, None, by_group)[0].reshape(-1, *u.shape[1:])
+
+        return height
