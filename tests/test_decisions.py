@@ -58,7 +58,7 @@ def test_sampled_actions(name):
     loss, action = ACTIONS[name]
     post = bpe.fit(build(lambda: pm.Logistic("rest", pm.Gamma("x", A, B) / 100, 1, shape=3)), seed=1)
     found = post.estimate(loss, "x")
-    assert post.validation is None and abs(found.value["x"] - action) < ERRORS * found.error["x"] < 0.4 * action
+    assert found.route["x"] == "draws" and abs(found.value["x"] - action) < ERRORS * found.error["x"] < 0.4 * action
 
 
 @given(st.floats(1.5, 200), st.integers(-9, 9), st.floats(0.02, 0.98))

@@ -35,7 +35,7 @@ def test_catalogue(name):
     post = from_catalogue(name)
     assert post.method == "nuts" and np.isfinite(post.median().to_dataarray()).all()
     if name in ("pumps", "rat_tumours", "eight_schools"):
-        assert post.validation is None and post.diagnostics.trusted()
+        assert post.validation.verdict == "passed" and post.diagnostics.trusted()
         return
     exact, draws = bpe.exact(model := catalogue.builder(name)()), post.idata["posterior"].to_dataset()
     assert post.validation.verdict == "passed"

@@ -100,11 +100,6 @@ def test_one_draw_outside_the_support_fails():
     assert found.verdict == "failed" and "outside its support" in found.findings[0]
 
 
-def test_no_exact_posterior_points_to_calibrate():
-    with pytest.raises(bpe.NoExactPosterior, match="calibrate"):
-        bpe.validate({}, catalogue.builder("pumps")())
-
-
 @pytest.mark.parametrize("case", testing.suite())
 def test_a_correct_hmc_passes(case):
     testing.assert_sampler_passes(hmc(None), case)

@@ -32,7 +32,7 @@ def describe(checks: Checks, failed: Array, table: "pd.DataFrame", u: Mapping[in
             found.append(_against_identity(checks, [*plainer, test][0], table.index))
         else:
             found.append(_against_exact(checks, test, table, u))
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _rank(checks: Checks, test: int) -> int:
@@ -58,7 +58,8 @@ def _against_identity(checks: Checks, test: int, labels: "pd.Index") -> str:
             return f"the elements of {name.partition('[')[0]} are too {side} on the whole, given the rest"
         case "all wide":
             return f"the elements of {name.partition('[')[0]} are spread too {width}ly on the whole, given the rest"
-    return f"the dependence of {name} on {labels[checks.other[test]]} is wrong: their correlation is too {side}"
+    first, second = labels[sorted([checks.element[test], checks.other[test]])]
+    return f"correlation of {first} and {second} is too {side}, given the rest"
 
 
 def _against_exact(checks: Checks, test: int, table: "pd.DataFrame", u: Mapping[int, Array]) -> str:

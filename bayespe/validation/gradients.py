@@ -3,8 +3,12 @@
 The field v is a direction times 1 for location, or times tanh(z / 2) for spread and dependence. One direction moves a
 coordinate alone. Another lets the rest follow it by their regression on it, and so sees its marginal even on a ridge.
 That regression comes from the other half of the draws, as it would bias the terms of its own half.
+
+The gradients cost nothing, but their terms can be very skewed, and the identity fails at a wall. So the tests that look
+worst are tried again by the conditional along the same direction, which has neither weakness.
 """
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -19,8 +23,10 @@ from bayespe.validation.terms import FARTHEST, centre_and_scale, own_checks, pai
 _MOST_REGRESSORS, _DRAWS_PER_REGRESSOR = 100, 10
 #: Where one draw holds this share of a gradient's sum of squares, its mean can hide any fault.
 _DOMINANT = 0.25
-#: The worst failures that are tried again, and the points and spacing of their windows, which lose little power.
-_MOST_RETRIED, _POINTS, _SPACING = 3, 12, 0.6
+#: The points and spacing of the windows of a second try, which lose little power, and how many failures get one.
+_POINTS, _SPACING, _MOST_RETRIED = 12, 0.6, 3
+#: Short of failing, the worst test gets one below this family-wise p-value, if that takes no more array elements.
+_SUSPICIOUS, _BUDGET = 0.3, 1e8
 _ALONE, _FOLLOWED = ("high", "wide"), ("shift", "scale")
 
 
@@ -45,8 +51,19 @@ class GradientTests:
             found.append(covariance / np.diag(covariance)[:, None])
         return found
 
-    @cached_property
-    def checks(self) -> Checks:
+    def checks(self, alpha: float) -> Checks | None:
+        """None if no failure is borne out. The cause is then a wall or a cliff that no draw has crossed."""
+        checks = self._screened()
+        order = np.argsort(p := np.fmin(checks.p, 1), kind="stable")
+        failed = order[p[order] * len(p) < alpha][:_MOST_RETRIED]
+        if len(failed) and not any(self._retried(checks, test) * _MOST_RETRIED < alpha for test in failed):
+            return None
+        cheap = self.gradients.density.cost * self.z[0].size * _POINTS < _BUDGET
+        if cheap and alpha / 10 < p[order[0]] * len(p) < _SUSPICIOUS:
+            p[order[0]] = min(p[order[0]], self._retried(checks, order[0]))
+        return replace(checks, p=2 * p).renumbered(self.coordinates)  # Each test may have had two tries.
+
+    def _screened(self) -> Checks:
         """Their elements are places in ``coordinates``."""
         count, places, step = self.count, np.arange(len(self.z)), max(1, 2**17 // self.z[0].size)
         found = [self._along(_ALONE, places[i : i + step], self.pull[i : i + step]) for i in places[::step]]
@@ -59,7 +76,8 @@ class GradientTests:
 
     def _along(self, kinds: tuple[str, str], places: Array, pull: Array) -> Checks:
         bounded = np.tanh((z := self.z[places]) / 2)
-        return own_checks(kinds, places, z, pull, bounded * pull - (1 - bounded * bounded) / 2)
+        spread = bounded * pull - (1 - bounded * bounded) / 2
+        return own_checks(kinds, places, z, pull, spread, self.pull[places] if kinds == _FOLLOWED else None)
 
     @property
     def blind(self) -> Array:
@@ -67,20 +85,13 @@ class GradientTests:
         square = self.pull.reshape(len(self.pull), -1) ** 2
         return self.coordinates[square.max(axis=1) > _DOMINANT * square.sum(axis=1)]
 
-    def confirmed(self, failed: Array, alpha: float) -> bool:
-        """Whether one of these failures shows in the conditional along its direction too.
-
-        If none does, the cause is a wall or a cliff that no draw has crossed, where the identity does not hold.
-        """
-        worst = failed[np.argsort(self.checks.p[failed], kind="stable")[:_MOST_RETRIED]]
-        return any(self._retried(test) * _MOST_RETRIED < alpha for test in worst)
-
-    def _retried(self, test: int) -> float:
-        place, other, u = self.checks.element[test], self.checks.other[test], self.gradients.u
+    def _retried(self, checks: Checks, test: int) -> float:
+        """The p-value of the same test by the conditional."""
+        place, other, kind, u = checks.element[test], checks.other[test], checks.kind[test], self.gradients.u
         direction = np.zeros((len(self.z), 1, u.shape[1]))
         direction[place] = 1
-        for rows, half in zip(self._regressions, self.halves, strict=True):
-            if self.checks.kind[test] in _FOLLOWED:
+        if kind in _FOLLOWED:
+            for rows, half in zip(self._regressions, self.halves, strict=True):
                 direction[: self.count, 0, half] = rows[place, :, None]
         pull = (direction * self.pull).sum(axis=0)
         step = _SPACING / np.maximum(centre_and_scale(pull[None])[1][0], 1)
@@ -93,5 +104,5 @@ class GradientTests:
             )
 
         z = window_scores(height, self.z[place] + step * _POINTS / 2, step, _POINTS, np.random.default_rng(0))
-        terms = [z, z * z - 1] if other < 0 else [z * np.tanh(self.z[other] / 2)]
-        return float(zero_mean(np.stack(terms))[2].min() * len(terms))
+        term = z * np.tanh(self.z[other] / 2) if other >= 0 else z if kind in (_ALONE[0], _FOLLOWED[0]) else z * z - 1
+        return float(zero_mean(term[None])[2][0])

@@ -32,15 +32,11 @@ class Identities:
         draws, exact, found = self.draws, self.exact, {}
         unsolved = [name for block, _ in exact.unsolved for name in block.names]
         wanted, alone = self._rewritten(), bool(unsolved)
-        if unsolved and (tests := self._gradient_tests(unsolved)) is not None:
-            assert draws.gradients is not None
-            failed = np.flatnonzero(tests.checks.p * len(tests.checks.p) < alpha)
-            if not len(failed) or tests.confirmed(failed, alpha / 2):
-                space, alone = draws.gradients.density.space, False
-                own = tests.checks.renumbered(tests.coordinates)
-                found[GRADIENTS] = self._by_element(own, space, np.moveaxis(draws.gradients.u, 2, 0))
-                blind = tests.blind
-                wanted |= {name for name, at in space.places.items() if ((at.start <= blind) & (blind < at.stop)).any()}
+        tests = self._gradient_tests(unsolved)
+        if tests is not None and (checks := tests.checks(alpha)) is not None:
+            space, blind, alone = tests.gradients.density.space, tests.blind, False
+            found[GRADIENTS] = self._by_element(checks, space, np.moveaxis(tests.gradients.u, 2, 0))
+            wanted |= {name for name, at in space.places.items() if ((at.start <= blind) & (blind < at.stop)).any()}
         wanted |= set(unsolved if alone else ())
         problem = exact.short().problem if wanted else exact.problem
         if wanted:
@@ -62,7 +58,12 @@ class Identities:
 
     def _gradient_tests(self, names: list[str]) -> GradientTests | None:
         gradients, found = self.draws.gradients, self.draws.diagnostics
-        if gradients is None or not np.isfinite(gradients.slope + gradients.u).all() or not self.draws.smooth:
+        if (
+            not names
+            or gradients is None
+            or not np.isfinite(gradients.slope + gradients.u).all()
+            or not self.draws.smooth
+        ):
             return None
         places = [np.arange(at.start, at.stop) for name, at in gradients.density.space.places.items() if name in names]
         if not sum(map(len, places)):

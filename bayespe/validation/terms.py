@@ -27,18 +27,27 @@ def standard_scores(x: Array) -> Array:
     return (x - centre) / scale
 
 
-def own_checks(kinds: tuple[str, str], coordinates: Array, z: Array, location: Array, spread: Array) -> Checks:
-    """Each fault is sized by tilting the draws along ``z`` or its square, so that all else follows the coordinate."""
+def own_checks(
+    kinds: tuple[str, str], coordinates: Array, z: Array, location: Array, spread: Array, pull: Array | None = None
+) -> Checks:
+    """Faults are sized as tilts along ``z`` or its square, in which all else follows the coordinate.
+
+    Moving or stretching the coordinate alone is easier to see. Given minus its gradient, ``pull``, the fault that was
+    seen is sized as the smaller of the two.
+    """
     z, found = z.reshape(len(z), -1).clip(-FARTHEST, FARTHEST), []
-    z = z - z.mean(axis=1, keepdims=True)
-    variance = np.vecdot(z, z) / z.shape[1]
+    z, count = z - z.mean(axis=1, keepdims=True), z.shape[1]
+    variance = np.vecdot(z, z) / count
     square = z * z - variance[:, None]
-    moves = np.sqrt(variance), np.vecdot(square, square) / z.shape[1] / (2 * variance)
-    for kind, term, tilt, move in zip(kinds, (location, spread), (z, square), moves, strict=True):
-        mean, error, p = zero_mean(term)
-        fault = move / np.abs(np.vecdot(term.reshape(z.shape), tilt) / z.shape[1])
-        fault = np.where(fault > 0, fault, np.inf)
-        found.append(Checks.of(kind, coordinates, mean * fault, 0, p, unit=error * fault))
+    moves = np.sqrt(variance), np.vecdot(square, square) / count / (2 * variance)
+    for power, (kind, term, tilt, move) in enumerate(zip(kinds, (location, spread), (z, square), moves, strict=True)):
+        (mean, error, p), flat = zero_mean(term), term.reshape(z.shape)
+        fault = move * count / np.abs(np.vecdot(flat, tilt))
+        least = fault = np.where(fault > 0, fault, np.inf)
+        if pull is not None:
+            alone = count / np.abs(np.vecdot(flat, pull.reshape(z.shape) * z**power - power))
+            least = np.fmin(fault, alone if power else alone / move)
+        found.append(Checks.of(kind, coordinates, mean * least, 0, p, unit=error * fault))
     return Checks.join(found)
 
 
