@@ -54,6 +54,15 @@ def by_element(terms: Terms, size: int, leading: int = 0) -> Node:
     return apply(pt.add, *parts, np.zeros(size + 1))
 
 
+@np.errstate(divide="ignore", invalid="ignore")  # At a point of zero density.
+def shares(logs: Array) -> tuple[Array, Array]:
+    """Along the last axis: each term's share of the sum, and the log of the sum."""
+    top = np.maximum(logs.max(axis=-1, keepdims=True), -1e300)
+    terms = np.exp(logs - top)
+    total = terms.sum(axis=-1, keepdims=True)
+    return terms / np.maximum(total, 1e-300), (top + np.log(total))[..., 0]
+
+
 class Separate(Layer):
     """One variable's elements, or a few scalars taken together as one element."""
 

@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.replace import vectorize_graph
-from scipy import special
 
 from bayespe.compile.structure import separate
 from bayespe.graph.importer import Importer, apply
@@ -14,7 +13,7 @@ from bayespe.graph.nodes import Node, constant, substitute
 from bayespe.laws.conditionals import ByMass, Conditionals
 from bayespe.laws.joint import Points
 from bayespe.layers.layer import NotALayer, count_of
-from bayespe.layers.separate import Separate, by_element
+from bayespe.layers.separate import Separate, by_element, shares
 from bayespe.model.problem import Problem
 from bayespe.numbers import Array
 
@@ -60,10 +59,7 @@ class SummedLayer(Separate):
             values, valid = self._values(width)
             tiled = {name: np.tile(x, count) for name, x in values.items()}
             heights = self.heights(tiled, top, np.repeat(np.arange(count), width)).reshape(-1, count, width)
-            own = np.where(valid[:, None], heights[:-1], -np.inf)
-            with np.errstate(all="ignore"):  # At a point of zero density.
-                totals = special.logsumexp(own, axis=2)
-                mass = np.nan_to_num(np.exp(own - totals[..., None]))
+            mass, totals = shares(np.where(valid[:, None], heights[:-1], -np.inf))
             cut = mass[..., -1].max(axis=0) * (width < self.most)
             if cut.max() < _NEGLIGIBLE or width >= MOST_VALUES or width * count * self.count > 2**24:
                 return mass, totals.sum(axis=0) + heights[-1, :, 0], np.minimum(cut * width, 1)

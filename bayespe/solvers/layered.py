@@ -1,6 +1,5 @@
 """The exact posterior of a hierarchy: quadrature over its top, with the layers integrated out."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,8 +29,8 @@ _AIM, _WORST = 1e-4, 3e-3
 _STEPS = 0.75 * 0.65 ** np.arange(7)
 #: The conditional CDFs, in units of a Normal's, that one pass over a variable's elements may take before the rules are
 #: compressed; and the degrees of those, for one to three dimensions.
-_PASS = 2 * 10**5
-_DEGREES = {1: (14, 24), 2: (7, 11, 16), 3: (5, 7, 9)}
+_PASS = 3 * 10**5
+_DEGREES = {1: (14, 24), 2: (7, 11, 16), 3: (4, 6, 8)}
 #: Only a very large model may spend more array elements on one lattice.
 _USUAL_BUDGET = 2e9
 #: A node with a smaller share adds nothing to a mixture.
@@ -152,10 +151,7 @@ class Layered(Joint):
             dim, nodes = self.top.lattices[0].dim, sum(len(lattice.logs) for lattice in self.top.lattices)
             size = self.problem.spec.evaluate(node).size * layer.cdf_cost
             if size * nodes > _PASS:
-                fitting = [d for d in _DEGREES[dim] if 2 * math.comb(d + dim, dim) * size <= _PASS]
-                degrees = [d for d in _DEGREES[dim] if d >= max(fitting, default=0)] + [0] * (
-                    size * nodes < 100 * _PASS
-                )
+                degrees = [*_DEGREES[dim], *[0] * (size * nodes < 100 * _PASS)]
         law = None
         for degree in degrees:
             points, rules, far = self._rule(degree)
