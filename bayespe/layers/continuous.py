@@ -8,14 +8,13 @@ from functools import cached_property
 
 import numpy as np
 import pytensor.tensor as pt
-from scipy import special
 
 from bayespe.graph.importer import apply
 from bayespe.graph.nodes import Node
 from bayespe.laws.conditionals import ByNodes, Conditionals
 from bayespe.laws.joint import Points
 from bayespe.layers.layer import NotALayer, count_of
-from bayespe.layers.separate import Separate, labelled
+from bayespe.layers.separate import Separate, labelled, shares
 from bayespe.model.breakpoints import has_corners
 from bayespe.model.problem import Problem
 from bayespe.numbers import Array
@@ -38,6 +37,12 @@ class ContinuousLayer(Separate):
         super().__init__(problem.spec, [name])
         self.name, self.lower, self.upper = name, problem.support.lower[name], problem.support.upper[name]
         self.smooth = not has_corners(problem.spec, self.factors, problem.support.positive)
+        # What the data say of each element at the start, as a Normal measurement, is a good guess at any other point.
+        start = {name: self.spec.evaluate.point[name].reshape(-1, 1) for name in self.given}
+        self._precision = self._pull = np.zeros((self.count, 1))
+        (centre, width), (mode, sd) = self._prior(start, 1), self._modes(start, 1, 60)
+        informed = sd < 0.99 * width
+        self._precision, self._pull = np.where(informed, [sd**-2 - width**-2, mode / sd**2 - centre / width**2], 0)
 
     @np.errstate(all="ignore")  # Trial points overflow, and then count as zero density.
     def _heights(self, u: Array, top: Points, points: Array) -> tuple[Array, Array]:
@@ -50,25 +55,28 @@ class ContinuousLayer(Separate):
         return np.where(own < np.inf, own, -np.inf).reshape(u.shape), found[-1, :: u.shape[2]]
 
     @np.errstate(all="ignore")
-    def _modes(self, top: Points, count: int) -> tuple[Array, Array]:
-        """Each element's mode and sd at each point, roughly, by parabolas that start from its prior."""
-        parameter, prior = self.spec.parameters[self.name], self.spec.prior(self.name).distribution
-        u = np.nan_to_num(
-            to_real(self.at(parameter.centres[:1], top, count)[0], self.lower, self.upper), posinf=0, neginf=0
-        )
-        sd = np.ones((self.count, count))
-        if "sigma" in prior.args:
-            sd = self.at([apply(pt.second, parameter.node, prior.args["sigma"])], top, count)[0] * sd
-        best, where, todo = np.full(sd.shape, -np.inf), u + 0 * sd, np.arange(count)
-        u = where.copy()
-        for _ in range(40):
+    def _prior(self, top: Points, count: int) -> tuple[Array, Array]:
+        """A rough centre and width in u."""
+        parameter, args = self.spec.parameters[self.name], self.spec.prior(self.name).distribution.args
+        centre, *width = self.at([parameter.centres[0], *([args["sigma"]] if "sigma" in args else [])], top, count)
+        u = np.nan_to_num(to_real(centre, self.lower, self.upper), posinf=0, neginf=0)
+        return u, np.broadcast_to(width[0] if width and len(width[0]) in (1, self.count) else 1.0, u.shape)
+
+    @np.errstate(all="ignore")
+    def _modes(self, top: Points, count: int, rounds: int = 16) -> tuple[Array, Array]:
+        """Each element's mode and sd at each point, roughly, by parabolas."""
+        centre, width = self._prior(top, count)
+        sd = width / np.sqrt(1 + self._precision * width**2)
+        u = centre + sd**2 * (self._pull - self._precision * centre)
+        best, where, todo = np.full(sd.shape, -np.inf), u.copy(), np.arange(count)
+        for _ in range(rounds):
             here, width = u[:, todo], sd[:, todo]
             left, middle, right = np.moveaxis(
                 self._heights(here[..., None] + width[..., None] * [-1, 0, 1], top, todo)[0], 2, 0
             )
             bend, overshot = 2 * middle - left - right, middle < best[:, todo] - 0.5
             usable = np.isfinite(bend)
-            ratio = np.where(usable, np.clip(np.where(bend > 0, bend, 1e-9) ** -0.5, 1 / 30, 4), 0.1)
+            ratio = np.where(usable, np.clip(np.where(bend > 0, bend, 1e-9) ** -0.5, 1 / 30, 10), 0.1)
             move = np.where(usable, np.clip((right - left) / np.maximum(2 * bend, 1e-9), -8, 8), 0)
             where[:, todo], best[:, todo] = (
                 np.where(overshot, where[:, todo], here),
@@ -76,8 +84,8 @@ class ContinuousLayer(Separate):
             )
             u[:, todo] = np.where(overshot, (here + where[:, todo]) / 2, here + width * move)
             sd[:, todo] = np.where(overshot, width, width * ratio)
-            settled = (width < _FINEST * np.abs(here) / 10) | ~overshot & (np.abs(move) < 0.5) & (ratio > 0.6) & (
-                ratio < 1.5
+            settled = (width < _FINEST * np.abs(here) / 10) | ~overshot & (np.abs(move) < 1) & (ratio > 0.5) & (
+                ratio < 2
             )
             if not len(todo := todo[~(settled | (middle == -np.inf)).all(axis=0)]):
                 break
@@ -90,9 +98,7 @@ class ContinuousLayer(Separate):
         t = np.arange(-reach, reach + step / 2, step)
         nodes = u[:, points, None] + sd[:, points, None] * 2 * np.sinh(t / 2)
         heights, rest = self._heights(nodes, top, points)
-        heights += np.log(np.cosh(t / 2))
-        totals = special.logsumexp(heights, axis=2)
-        mass = np.nan_to_num(np.exp(heights - totals[..., None]))
+        mass, totals = shares(heights + np.log(np.cosh(t / 2)))
         # Every other node alone is off by this. For a smooth density, halving the step at least squares the error.
         coarse = np.abs(mass[..., ::2].sum(axis=2) - mass[..., 1::2].sum(axis=2))
         error = (coarse**2 if self.smooth else coarse) + 3 * (mass[..., 0] + mass[..., -1])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bayespe.graph.evaluate import Program
 from bayespe.graph.nodes import Node, operation
 from bayespe.laws.conditionals import Conditionals
 from bayespe.laws.joint import Points
@@ -37,6 +38,7 @@ class Layer(ABC):
         read = frozenset().union(*(factor.variables for factor in self.factors))
         self.given = tuple(name for name in spec.parameters if name in read and name not in names)
         self.size = sum(map(spec.size, names))
+        self._programs: dict[tuple[Node, ...], Program] = {}
 
     @property
     @abstractmethod
@@ -62,7 +64,13 @@ class Layer(ABC):
 
     def at(self, nodes: Sequence[Node], top: Points, count: int) -> list[Array]:
         """The nodes at each point, with a row for each element."""
-        found = self.spec.run(nodes, {name: top[name].astype(self.spec.node(name).dtype) for name in self.given})
+        if (key := tuple(nodes)) not in self._programs:
+            self._programs[key] = self.spec.program(nodes)
+        shaped = {
+            name: top[name].reshape(*self.spec.shape(name), -1).astype(self.spec.node(name).dtype)
+            for name in self.given
+        }
+        found = [x.reshape(-1, x.shape[-1]) for x in self._programs[key].map(shaped)]
         return [np.broadcast_to(x, (len(x), count)) for x in found]
 
     def by_numpy(self, function: Callable[[Points], Array], cost: float) -> Node:
