@@ -24,7 +24,7 @@ X = RNG.normal(size=24)
 Y = RNG.normal(0, 1, 6)[GROUP] + X + RNG.normal(0, 0.5, 24)
 ONE_HOT = np.eye(6)[GROUP]
 TRIALS, HITS = np.array([20, 35, 8, 50, 12]), np.array([0, 9, 3, 21, 2])
-LOGS = np.linspace(-12, 4, 161)
+LOGS, SCALES = np.linspace(-12, 4, 161), np.arange(-15, 2.2, 0.1)
 
 
 def assert_right(post, name, truth, most=1e-3):
@@ -193,7 +193,7 @@ GAUSSIAN = {
 def test_gaussian_layers(name):
     layer, cov, design = GAUSSIAN[name]
     model = build(lambda: pm.Normal("y", layer(pm.HalfNormal("s", 1)), 0.8, observed=Y))
-    scales, effects, evidence = by_covariance(Y, lambda s: (cov(s), 0.64), design, half_normals, LOGS[:-15] - 2)
+    scales, effects, evidence = by_covariance(Y, lambda s: (cov(s), 0.64), design, half_normals, SCALES)
     post = bpe.exact(model)
     assert_right(post, "s", scales)
     assert_right(post, "f", effects)
@@ -208,9 +208,7 @@ def test_a_nonlinear_parameter_stays_on_top():
     def prior(rate):
         return np.outer(*[np.exp(-rate * abs(X))] * 2) * (ONE_HOT @ ONE_HOT.T), 0.64
 
-    assert_right(
-        bpe.exact(build(declare)), "rate", by_covariance(Y, prior, np.eye(24), half_normals, LOGS[:-15] - 2)[0]
-    )
+    assert_right(bpe.exact(build(declare)), "rate", by_covariance(Y, prior, np.eye(24), half_normals, SCALES)[0])
 
 
 def test_flat_scales_are_proper_with_enough_groups():
@@ -233,14 +231,13 @@ def test_beta_binomial(hits):
         p = pm.Beta("p", pm.Gamma("a", 3, 1), pm.Gamma("b", 3, 0.3), shape=5)
         pm.Binomial("y", TRIALS, p, observed=hits)
 
-    a, b = np.exp(grid(LOGS / 2, LOGS / 2 + 3.5))[..., None]
+    a, b = np.exp(grid(LOGS, LOGS + 2))[..., None]
     logs = (
         stats.betabinom.logpmf(hits, TRIALS, a, b).sum(1)
         + (stats.gamma.logpdf(a, 3) + stats.gamma.logpdf(0.3 * b, 3) + np.log(a * b))[:, 0]
     )
     weights, given_top, post = special.softmax(logs), stats.beta(a + hits, b + TRIALS - hits), bpe.exact(build(declare))
-    keep = a[:, 0] < 1e9
-    assert_right(post, "b", moments(weights[keep], b[keep]))
+    assert_right(post, "b", moments(weights, b))
     assert_right(post, "p", moments(weights, given_top.mean(), given_top.var()))
     assert weights @ given_top.cdf(post.median()["p"].values) == pytest.approx(0.5, abs=1e-3)
 
@@ -253,7 +250,7 @@ def test_gamma_poisson_with_a_slope():
             observed=HITS,
         )
 
-    b, c = (x[:, None] for x in grid(LOGS / 2 + 2, np.linspace(-7, 7, 141)))
+    b, c = (x[:, None] for x in grid(LOGS + 1, np.linspace(-7, 7, 281)))
     b, exposure = np.exp(b), TRIALS * np.exp(c * X[:5])
     weights = special.softmax(
         stats.nbinom.logpmf(HITS, 2, b / (b + exposure)).sum(1) + (np.log(b) - b - c**2 / 2)[:, 0]
@@ -435,8 +432,12 @@ def test_joint_draws_predictives_and_functions(truth):
 
 
 def test_many_hierarchies():
-    found = bpe.fit_many(multilevel.model, {k: {"y": np.array(multilevel.Y) * k} for k in (1, 2)})
-    assert found.mean()["tau"].sel(dataset=1) == pytest.approx(bpe.exact(multilevel.model()).mean()["tau"], rel=1e-3)
+    found = bpe.fit_many(
+        multilevel.model, {k: {"y": np.array(multilevel.Y) * k, "x": multilevel.X, "group": GROUP} for k in (1, 2)}
+    )
+    assert found.mean()["tau"].sel(dataset=1) == pytest.approx(
+        bpe.exact(multilevel.model(group=GROUP)).mean()["tau"], rel=1e-3
+    )
 
 
 def logit_normal():

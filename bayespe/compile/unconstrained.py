@@ -79,7 +79,7 @@ class Unconstrained:
 
     @np.errstate(all="ignore")
     def unconstrain(self, points: Values) -> Array:
-        parts = []
+        parts, points = [], {name: points[name] for name in self.spec.parameters}
         for name, parameter in self.spec.parameters.items():
             if parameter.bijection is not None:
                 parts.append(self.spec.run([parameter.bijection.forward], points)[0])

@@ -96,12 +96,18 @@ class Blend(Density):
         with np.errstate(all="ignore"):
             return from_real(centre[element] + step[element] * z, lower[element], upper[element])
 
+    @cached_property
+    def _steps(self) -> Array:
+        """A discrete law's CDF at each of its values."""
+        lower, upper = self.bounds()
+        return self.cdf(lower[:, None] + np.arange(int((upper - lower).max()) + 1), self.rows)
+
     def ppf(self, q: Array, element: Array) -> Array:
         q, element = np.broadcast_arrays(np.asarray(q, float), element)
         if self.discrete:
-            values = self.given.lower[:, None] + np.arange(int((self.given.upper - self.given.lower).max()) + 1)
-            table = self.cdf(values, self.rows)
-            return self.given.lower[element] + (table[element][..., :-1] < q[..., None] - 1e-12).sum(axis=-1)
+            table, width = self._steps, self._steps.shape[1]
+            places = np.searchsorted((table + 2 * self.rows).ravel(), np.clip(q - 1e-11, 0, 1) + 2 * element)
+            return self.given.lower[element] + np.minimum(places - width * element, width - 1)
         pairs, back = np.unique(self._kind[element].ravel() + 1j * q.ravel(), return_inverse=True)
         return self._solved(pairs.imag, self._distinct[pairs.real.astype(int)])[back].reshape(q.shape)
 

@@ -54,13 +54,19 @@ class ByMass(Conditionals):
     discrete = True
 
     def __init__(self, first: Array, mass: Array) -> None:
-        self.mass, self.lower, self.upper = mass, first * 1.0, first + mass.shape[2] - 1.0
+        self.below, self.lower, self.upper = (
+            np.pad(mass.cumsum(axis=2), ((0, 0), (0, 0), (1, 0))),
+            first * 1.0,
+            first + mass.shape[2] - 1.0,
+        )
         offsets = np.arange(mass.shape[2])
         self.mean = first[:, None] + mass @ offsets
         self.sd = np.sqrt(np.maximum(mass @ offsets**2 - (mass @ offsets) ** 2, 0))
 
     def cdf(self, x: Array, element: Array) -> Array:
-        return (self.mass[element] * (np.arange(self.mass.shape[2]) <= (x - self.lower[element])[:, None, None])).sum(2)
+        return self.below[
+            element, :, np.clip(np.floor(x) - self.lower[element] + 1, 0, self.below.shape[2] - 1).astype(int)
+        ]
 
     def pdf(self, x: Array, element: Array) -> Array:
         return self.cdf(x, element) - self.cdf(x - 1, element)

@@ -69,6 +69,8 @@ PRIORS = {
 }
 #: Elements that the graph does not show to be independent are probed one at a time, up to this many.
 MOST_TANGLED = 6
+#: Coefficients are differences of log densities, and those of larger ones are mostly rounding.
+_LARGEST_PROBE = 1e11
 _MOST_INVERTED = 4 * 10**5
 
 
@@ -164,6 +166,8 @@ class ConjugateLayer(Layer):
     @cached_property
     def log_marginal(self) -> Node:
         parts = [self._rest]
+        if any(gain.free for gains in self._gains.values() for gain in gains):
+            parts.append(apply(lambda x: pt.switch(abs(x) < _LARGEST_PROBE, 0.0, -np.inf), self._total(self._base)))
         for name, kind in self._kinds.items():
             before, gains, repeats = self._before[name], self._gains[name], np.ones(())
             alike = all(self.spec.evaluate(x).size == 1 for x in before) and not any(x.free for x in gains)

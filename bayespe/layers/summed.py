@@ -1,6 +1,6 @@
 """Discrete variables, summed out: labels and counts element by element, or a few scalars over all their combinations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -52,33 +52,39 @@ class SummedLayer(Separate):
         ends = np.cumsum([self.spec.size(name) for name in self.names])[:-1]
         return dict(zip(self.names, np.split((self.first[:, None] + offsets).astype(int), ends), strict=True)), valid
 
-    def _masses(self, top: Points, count: int) -> tuple[Array, Array, Array]:
-        """Shares of the shape (element, point, value), the log of the sum at each point, and the share that is cut off."""
-        width = self.width
-        while True:
+    def _sums(self, top: Points, count: int) -> Iterator[tuple[Array, Array, Array, Array]]:
+        """In batches: some points, shares of the shape (element, point, value), the log of the sum, and the share cut off."""
+        todo, width = np.arange(count), self.width
+        while len(todo):
             values, valid = self._values(width)
-            tiled = {name: np.tile(x, count) for name, x in values.items()}
-            heights = self.heights(tiled, top, np.repeat(np.arange(count), width)).reshape(-1, count, width)
-            mass, totals = shares(np.where(valid[:, None], heights[:-1], -np.inf))
-            cut = mass[..., -1].max(axis=0) * (width < self.most)
-            if cut.max() < _NEGLIGIBLE or width >= MOST_VALUES or width * count * self.count > 2**24:
-                return mass, totals.sum(axis=0) + heights[-1, :, 0], np.minimum(cut * width, 1)
-            width = int(min(2 * width, self.most))
+            unsettled = [todo[:0]]
+            for points in np.array_split(todo, min(len(todo), 1 + len(todo) * width * self.count // 2**21)):
+                tiled = {name: np.tile(x, len(points)) for name, x in values.items()}
+                heights = self.heights(tiled, top, np.repeat(points, width)).reshape(-1, len(points), width)
+                mass, totals = shares(np.where(valid[:, None], heights[:-1], -np.inf))
+                cut = mass[..., -1].max(axis=0) * (width < self.most)
+                done = (cut < _NEGLIGIBLE) | (width >= MOST_VALUES)
+                unsettled.append(points[~done])
+                yield (
+                    points[done],
+                    mass[:, done],
+                    (totals.sum(axis=0) + heights[-1, :, 0])[done],
+                    np.minimum(cut * width, 1)[done],
+                )
+            todo, width = np.concatenate(unsettled), int(min(2 * width, self.most, MOST_VALUES))
 
-    def _each(self, top: Points, count: int) -> list[tuple[slice, tuple[Array, Array, Array]]]:
-        parts = self.in_parts(top, count, self.width * (1 if self.width == self.most else 8))
-        return [(part, self._masses(own, part.stop - part.start)) for part, own in parts]
+    def _totals(self, top: Points) -> Array:
+        found = np.empty((2, count_of(top)))
+        for points, _, *rest in self._sums(top, count_of(top)):
+            found[:, points] = rest
+        return found
 
     @cached_property
     def log_marginal(self) -> Node:
-        def at(top: Points) -> Array:
-            parts = self.in_parts(top, count_of(top), self.width * (1 if self.width == self.most else 8))
-            return np.concatenate([self._masses(own, part.stop - part.start)[1] for part, own in parts])
+        return apply(pt.add, self.constant, self.by_numpy(lambda top: self._totals(top)[0], self.cost * self.width))
 
-        return apply(pt.add, self.constant, self.by_numpy(at, self.cost * self.width))
-
-    def error(self, top: Points) -> Array | float:
-        return 0.0 if self.width == self.most else np.concatenate([x[2] for _, x in self._each(top, count_of(top))])
+    def error(self, top: Points) -> Array:
+        return self._totals(top)[1]
 
     @property
     def graph(self) -> Node:
@@ -110,26 +116,26 @@ class SummedLayer(Separate):
     def conditionals(self, top: Points, node: Node) -> Conditionals | None:
         if self.together or node is not self.spec.node(self.names[0]):
             return None
-        masses = [found[0] for _, found in self._each(top, count_of(top))]
-        width = max(mass.shape[2] for mass in masses)
-        return ByMass(self.first, np.hstack([np.pad(x, ((0, 0), (0, 0), (0, width - x.shape[2]))) for x in masses]))
+        parts = [(points, mass) for points, mass, *_ in self._sums(top, count_of(top)) if len(points)]
+        whole = np.zeros((self.count, count_of(top), parts[-1][1].shape[2]))
+        for points, mass in parts:
+            whole[:, points, : mass.shape[2]] = mass
+        return ByMass(self.first, whole)
 
     def draw(self, top: Points, u: Array) -> Points:
         drawn = {name: np.empty((self.spec.size(name), u.shape[1]), int) for name in self.names}
-        for part, own in self.in_parts(top, u.shape[1], self.width * (1 if self.width == self.most else 8)):
-            mass = self._masses(own, part.stop - part.start)[0]
-            chosen = (mass.cumsum(axis=2)[..., :-1] < u[: self.count, part, None]).sum(axis=2)
+        repeated = {name: np.broadcast_to(top[name], (len(top[name]), u.shape[1])) for name in self.given}
+        for points, mass, *_ in self._sums(repeated, u.shape[1]):
+            chosen = (mass.cumsum(axis=2)[..., :-1] < u[: self.count, points, None]).sum(axis=2)
             for name, values in self._values(mass.shape[2])[0].items():
-                drawn[name][:, part] = np.take_along_axis(
-                    values, np.broadcast_to(chosen, drawn[name][:, part].shape), axis=1
-                )
+                drawn[name][:, points] = np.take_along_axis(values, chosen + 0 * values[:, :1], axis=1)
         return drawn
 
     def widened(self, top: Points) -> bool:
         """Whether ``graph`` left out some of the sum at these points. If so, it will not the next time."""
         if self.width == min(self.most, MOST_VALUES):
             return False
-        masses = (found[0].max(axis=(0, 1)) for _, found in self._each(top, count_of(top)))
+        masses = (mass.max(axis=(0, 1)) for points, mass, *_ in self._sums(top, count_of(top)) if len(points))
         if (needed := max(int(np.flatnonzero(mass > 1e-9)[-1]) for mass in masses)) < self.width:
             return False
         self.width = int(min(2 * needed, self.most, MOST_VALUES))

@@ -16,6 +16,7 @@ from bayespe.laws.density import Density
 from bayespe.laws.joint import Points
 from bayespe.numbers import Array
 from bayespe.numerics.integrate.lattice import KNOTS, Lattice, TooManyNodes
+from bayespe.numerics.integrate.tabulate import tabulate
 from bayespe.numerics.line import Line, from_real, log_jacobian, to_real
 from bayespe.numerics.optimise.multistart import search
 from bayespe.numerics.optimise.newton import Maxima, climb
@@ -26,6 +27,8 @@ from bayespe.solvers.quadrature import no_density
 _DEPTH, _MARGIN = 20.0, 5.0
 #: Steps beyond the lattice, in the logarithm of a coordinate, at which its tail is measured.
 _PROBES = np.array([0.0, 1, 2, 4, 8, 16, 24])
+#: Nearer ones, as shares of the way to the next slice, for a tail that falls off a cliff between two slices.
+_NEAR = np.array([0.15, 0.3, 0.5, 0.75])
 #: Up to this many combinations of discrete values are all seeds, since a likelihood may be rough in them.
 _MOST_SEEDS = 2 * 10**5
 #: A tail that falls faster than this power of a coordinate has every moment that matters, and is not measured.
@@ -170,12 +173,10 @@ class Top:
         return [points for points, _ in parts], np.concatenate([np.zeros(0), *(weights for _, weights in parts)])
 
     def laws(self, error: float) -> list[Density]:
-        """The marginal of each coordinate. Raises ModelError if one does not integrate."""
+        """The marginal of each coordinate."""
         density, found = self.density, {}
         for j, marginal in zip(self.continuous, self._marginals, strict=True):
-            found[j] = law = Density(marginal.line, error=error + marginal.error)
-            for _, side in np.argwhere(law.table.diverges)[:1]:
-                raise improper(density.names[j], f"{law.bounds()[side][0]:g}")
+            found[j] = Density(marginal.table.line, marginal.table, error + marginal.error)
         for axis, j in enumerate(np.flatnonzero(density.discrete), self.lattices[0].dim):
             found[j] = _discrete(*self.lattices[0].slices(axis), error)
         return [found[j] for j in range(density.dim)]
@@ -220,6 +221,12 @@ class _Marginal:
         self._hints = self._u(places[np.argsort(-logs)[:9]])
         tails = [self._tail(side, place) for side, place in zip((-1, 1), places[[0, -1]], strict=True)]
         self._tails, self.far = [tail[:2] for tail in tails], [tail[2] for tail in tails]
+        self._curved = [interpolate.PchipInterpolator(*tail) for tail in self._tails]
+        self.table = tabulate(self.line, 1e-8)
+        for _, side in np.argwhere(self.table.diverges)[:1]:
+            raise improper(top.density.names[j], f"{self.bounds[side][0]:g}")
+        # The slices add up to 1. What the curve has more or less lies in a tail, where it weighs on the sd tenfold.
+        self.error += 10 * abs(float(self.table.log_total[0]))
 
     def _u(self, places: Array) -> Array:
         index = np.zeros((len(places), self.lattice.index.shape[1]))
@@ -248,11 +255,12 @@ class _Marginal:
         before, last = self._body(np.append(inner, self.ends[(side + 1) // 2]))
         slope = (before - last) / self._beyond(side, inner)[0]
         straight = _PROBES[[0, -1]], last + slope * _PROBES[[0, -1]], (np.zeros((0, 0)), np.zeros(0))
-        if slope < -_STEEP:
+        if slope < -_STEEP and self._spline(place) < _MARGIN - _DEPTH + 2:
             return straight
-        own = np.flatnonzero(lattice.index[:, 0] == place)
-        u = np.repeat(lattice.place(lattice.index[own[[lattice.logs[own].argmax()]]])[0], len(_PROBES), axis=0)
-        along = self._outward(side, _PROBES)
+        gap = min(self._beyond(side, self._u(np.array([place + side])))[0], 1)
+        own, probes = np.flatnonzero(lattice.index[:, 0] == place), np.sort([*_PROBES, *(gap * _NEAR)])
+        u = np.repeat(lattice.place(lattice.index[own[[lattice.logs[own].argmax()]]])[0], len(probes), axis=0)
+        along = self._outward(side, probes)
         moves = np.outer(along - u[:, 0], lattice.frame[:, 0] / lattice.frame[0, 0])
         u[:, 0] = along
         found = self.top.peaks(self.number, lattice, 0, u, moves)
@@ -263,21 +271,27 @@ class _Marginal:
         )
         if kept.sum() < 2:
             return straight
-        distances, logs = _PROBES[kept], (logs - logs[0] + last)[kept]
+        distances, logs = probes[kept], (logs - logs[0] + last)[kept]
         # The weights need only show whether a moment dies away, so each stands for a unit of distance.
         weights = np.exp(
             logs + (0 if np.isfinite(self.bounds).any() else np.log(np.abs(along[kept] - lattice.centre[0])))
         )
-        further = logs[-1] + 30 * (logs[-1] - logs[-2]) / (distances[-1] - distances[-2])
-        return np.append(distances, distances[-1] + 30), np.append(logs, further), (u[kept][1:], weights[1:])
+        slope = (logs[-1] - logs[-2]) / (distances[-1] - distances[-2])
+        # Whole powers are the common ones, and on them turns whether a moment exists.
+        further = logs[-1] + 30 * (round(slope) if abs(slope - round(slope)) < 0.005 else slope)
+        far = distances >= 1
+        return np.append(distances, distances[-1] + 30), np.append(logs, further), (u[kept][far], weights[far])
 
     @np.errstate(all="ignore")  # At the bounds.
     def _curve(self, x: Array, _: Array) -> Array:
         u = to_real(x, *self.bounds)
         logs = self._body(np.clip(u, *self.ends))
-        for side, end, (distances, tail) in zip((-1, 1), self.ends, self._tails, strict=True):
+        for side, end, (distances, tail), curved in zip((-1, 1), self.ends, self._tails, self._curved, strict=True):
             if (outside := side * (u - end) > 0).any():
-                logs[outside] = np.interp(self._beyond(side, u[outside]), distances, tail)
+                distance = self._beyond(side, u[outside])
+                logs[outside] = np.where(
+                    distance < distances[-2], curved(distance), np.interp(distance, distances, tail)
+                )
         return logs - log_jacobian(x, *self.bounds)
 
     @property

@@ -34,6 +34,7 @@ SUITE = {
     "badly scaled": "badly_scaled",
     "simplex": "dirichlet_multinomial",
     "two-mode": "two_modes",
+    "funnel": "eight_schools",
     "100 dimensions": "hundred_means",
 }
 _CHAINS, _STAGES, _GROWTH = 4, 3, 4
