@@ -435,8 +435,8 @@ def test_many_hierarchies():
     found = bpe.fit_many(
         multilevel.model, {k: {"y": np.array(multilevel.Y) * k, "x": multilevel.X, "group": GROUP} for k in (1, 2)}
     )
-    assert found.mean()["tau"].sel(dataset=1) == pytest.approx(
-        bpe.exact(multilevel.model(group=GROUP)).mean()["tau"], rel=1e-3
+    assert found.mean()["tau"].sel(dataset=1).item() == pytest.approx(
+        bpe.exact(multilevel.model(group=GROUP)).mean()["tau"].item(), rel=1e-3
     )
 
 

@@ -31,7 +31,7 @@ _PROBES = np.array([0.0, 1, 2, 4, 8, 16, 24])
 _NEAR = np.array([0.15, 0.3, 0.5, 0.75])
 #: Up to this many combinations of discrete values are all seeds, since a likelihood may be rough in them.
 _MOST_SEEDS = 2 * 10**5
-#: A tail that falls faster than this power of a coordinate has every moment that matters, and is not measured.
+#: A tail that falls faster than this power of a coordinate has every moment that matters, and is not measured far out.
 _STEEP = 25
 #: A slighter shear keeps a peak within the even part of a lattice, however long the tail.
 _SLIGHT_SHEAR = 0.15
@@ -258,7 +258,10 @@ class _Marginal:
         if slope < -_STEEP and self._spline(place) < _MARGIN - _DEPTH + 2:
             return straight
         gap = min(self._beyond(side, self._u(np.array([place + side])))[0], 1)
-        own, probes = np.flatnonzero(lattice.index[:, 0] == place), np.sort([*_PROBES, *(gap * _NEAR)])
+        own, probes = (
+            np.flatnonzero(lattice.index[:, 0] == place),
+            np.sort([*(_PROBES if slope > -_STEEP else [0, gap]), *(gap * _NEAR)]),
+        )
         u = np.repeat(lattice.place(lattice.index[own[[lattice.logs[own].argmax()]]])[0], len(probes), axis=0)
         along = self._outward(side, probes)
         moves = np.outer(along - u[:, 0], lattice.frame[:, 0] / lattice.frame[0, 0])
