@@ -33,8 +33,8 @@ def derived_law(exact: Solution, quantity: Quantity, *, may_sample: bool = True)
     if not quantity.needs:
         return Known(Numbers.of(quantity.compute({})[:, 0]))
     for joint in (joint for joint in exact.joints if quantity.node and quantity.needs <= joint.laws.keys()):
-        if (own := joint.law_of(quantity.node)) is not None:  # type: ignore[arg-type]
-            return own
+        if (known := joint.law_of(quantity.node)) is not None:  # type: ignore[arg-type]
+            return known
     link = Linker(exact.spec.evaluate)(quantity.node) if quantity.node is not None else None
     if link is not None and (form := linear_form(exact.spec, exact.joints, link, link.shape)) is not None:
         centre, variance, nu = form

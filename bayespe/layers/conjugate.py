@@ -114,7 +114,7 @@ class ConjugateLayer(Layer):
 
     def _parameters(self, name: str) -> list[Node]:
         args, kind = self.spec.prior(name).distribution.args.values(), self._kinds[name]
-        return [apply(lambda *args, i=i: kind.parameters(*args)[i] * 1.0, *args) for i in range(len(self._gains[name]))]  # type: ignore[misc]
+        return [apply(lambda *args, i=i: kind.parameters(*args)[i] * 1.0, *args) for i in range(len(self._gains[name]))]
 
     def _held(self, nodes: Sequence[Node], values: dict[str, Array]) -> list[Node]:
         spec = self.spec
@@ -169,7 +169,8 @@ class ConjugateLayer(Layer):
         if any(gain.free for gains in self._gains.values() for gain in gains):
             parts.append(apply(lambda x: pt.switch(abs(x) < _LARGEST_PROBE, 0.0, -np.inf), self._total(self._base)))
         for name, kind in self._kinds.items():
-            before, gains, repeats = self._before[name], self._gains[name], np.ones(())
+            before, gains = self._before[name], self._gains[name]
+            repeats: Array = np.ones(())
             alike = all(self.spec.evaluate(x).size == 1 for x in before) and not any(x.free for x in gains)
             if alike and len(gains) == 2:  # Elements with the same data are computed once.
                 rows, repeats = np.unique([self.spec.evaluate(x).ravel() for x in gains], axis=1, return_counts=True)

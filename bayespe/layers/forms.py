@@ -177,7 +177,7 @@ class Forms:
             case "truediv" if not own[1]:
                 return self.times(self(args[0], shape), self(apply(lambda x: 1.0 / x, args[1]), shape))
             case "switch" if not own[0]:
-                shares = [apply(lambda c, side=side: pt.switch(c, side, 1.0 - side), args[0]) for side in (1.0, 0.0)]  # type: ignore[misc]
+                shares = [apply(lambda c, side=side: pt.switch(c, side, 1.0 - side), args[0]) for side in (1.0, 0.0)]
                 return reduce(
                     Form.__add__,
                     (self.times(self(x, shape), self(s, shape)) for x, s in zip(args[1:], shares, strict=True)),
@@ -190,7 +190,7 @@ class Forms:
                 return self(args[0]).taken(places[..., early].ravel()).summed(places[..., late].ravel(), size)
             case "Dot":
                 self._require_one(args)
-                return self._dot(*args, shape)
+                return self._dot(args[0], args[1], shape)
             case "SolveTriangular" if not own[0]:
                 op = getattr(node.op, "core_op", node.op)
                 inverse = apply(

@@ -41,7 +41,7 @@ def may_be_gaussian(problem: Problem, name: str) -> bool:
     lowest = 0 if family == "LogNormal" else -np.inf
     unbounded = (problem.support.lower[name] == lowest).all() and np.isinf(problem.support.upper[name]).all()
     own_constraint = "zero_sum" if family == "ZeroSumNormal" else None
-    return unbounded and not parameter.discrete and parameter.constraint == own_constraint
+    return bool(unbounded) and not parameter.discrete and parameter.constraint == own_constraint
 
 
 class GaussianLayer(Layer):
@@ -105,7 +105,8 @@ class GaussianLayer(Layer):
             (everyone, 0 * everyone + self.size),
             *((a.column, b.column) for a, b in pairs.values()),
         ]
-        pattern = Pattern.of(self.size, *map(np.concatenate, zip(*ends, strict=True)), MOST_UPDATES)
+        first, second = map(np.concatenate, zip(*ends, strict=True))
+        pattern = Pattern.of(self.size, first, second, MOST_UPDATES)
         if pattern is None:
             raise NotALayer
         self.pattern, self._pairs = pattern, pairs

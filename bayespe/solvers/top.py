@@ -177,7 +177,7 @@ class Top:
         density, found = self.density, {}
         for j, marginal in zip(self.continuous, self._marginals, strict=True):
             found[j] = Density(marginal.table.line, marginal.table, error + marginal.error)
-        for axis, j in enumerate(np.flatnonzero(density.discrete), self.lattices[0].dim):
+        for axis, j in enumerate(np.flatnonzero(density.discrete).tolist(), self.lattices[0].dim):
             found[j] = _discrete(*self.lattices[0].slices(axis), error)
         return [found[j] for j in range(density.dim)]
 
