@@ -24,6 +24,8 @@ type Data = Mapping[str, ArrayLike]
 type Seed = int | np.random.Generator | np.random.SeedSequence | None
 type Bounds = tuple[float | None, float | None]
 type Names = str | Sequence[str]
+#: "prior" or "likelihood", for all Potentials or for each by name.
+type Potentials = str | Mapping[str, str] | None
 type Executor = futures.Executor | distributed.Client
 
 _BRIEF = reprlib.Repr(maxstring=60, maxother=60, maxlevel=2)

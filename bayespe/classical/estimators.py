@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bayespe.api import fit
-from bayespe.arguments import Data, Model, Seed
+from bayespe.arguments import Data, Model, Potentials, Seed
 from bayespe.classical.matching import Matching
 from bayespe.errors import ModelError, NoExactPosterior
 from bayespe.estimates.quantity import at_point, of_model
@@ -28,7 +28,7 @@ _MOST_DIRECTIONS = 2000
 _STEP = 1e-4
 
 
-def mle(model: Model | None = None, *, data: Data | None = None, potentials: str | None = None) -> Estimate:
+def mle(model: Model | None = None, *, data: Data | None = None, potentials: Potentials = None) -> Estimate:
     """The maximum likelihood estimate: the priors are ignored, and their supports kept.
 
     Parameters
@@ -37,8 +37,8 @@ def mle(model: Model | None = None, *, data: Data | None = None, potentials: str
         By default, that of the enclosing ``with``.
     data : dict, optional
         Replaces observed values or pm.Data by name.
-    potentials : {"prior", "likelihood"}, optional
-        The part of the model that a Potential belongs to, where it might be either.
+    potentials : {"prior", "likelihood"} or dict, optional
+        The part of the model that a Potential belongs to, where it might be either; or that of each by name.
 
     Returns
     -------
@@ -51,7 +51,7 @@ def mle(model: Model | None = None, *, data: Data | None = None, potentials: str
     return _estimate(spec, found, error_directions(likelihood, support, found))
 
 
-def moments(model: Model | None = None, *, data: Data | None = None, potentials: str | None = None) -> Estimate:
+def moments(model: Model | None = None, *, data: Data | None = None, potentials: Potentials = None) -> Estimate:
     """The method-of-moments estimate, for independent observations with one common distribution.
 
     Parameters
@@ -60,8 +60,8 @@ def moments(model: Model | None = None, *, data: Data | None = None, potentials:
         By default, that of the enclosing ``with``.
     data : dict, optional
         Replaces observed values or pm.Data by name.
-    potentials : {"prior", "likelihood"}, optional
-        The part of the model that a Potential belongs to, where it might be either.
+    potentials : {"prior", "likelihood"} or dict, optional
+        The part of the model that a Potential belongs to, where it might be either; or that of each by name.
 
     Returns
     -------
@@ -117,7 +117,7 @@ def _estimate(
 
 
 def compare_estimators(
-    model: Model | None = None, *, data: Data | None = None, seed: Seed = None, potentials: str | None = None
+    model: Model | None = None, *, data: Data | None = None, seed: Seed = None, potentials: Potentials = None
 ) -> "pd.DataFrame":
     """Moments, MLE, MAP, mean and median in one table.
 
@@ -129,8 +129,8 @@ def compare_estimators(
         Replaces observed values or pm.Data by name.
     seed : int or numpy.random.Generator, optional
         For NUTS, which runs only if there is no exact posterior.
-    potentials : {"prior", "likelihood"}, optional
-        The part of the model that a Potential belongs to, where it might be either.
+    potentials : {"prior", "likelihood"} or dict, optional
+        The part of the model that a Potential belongs to, where it might be either; or that of each by name.
 
     Returns
     -------

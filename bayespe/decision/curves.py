@@ -18,7 +18,7 @@ from bayespe.model.support import Support
 from bayespe.numbers import Array
 from bayespe.numerics import chains
 from bayespe.pipeline.batches.tasks import Portable, run_tasks
-from bayespe.solvers.prior import draw_data, draw_prior, prior_of
+from bayespe.solvers.prior import draw_data, draw_prior, prior_of, require_generative
 from bayespe.solvers.quadrature import MANY
 from bayespe.solvers.solution import solve
 
@@ -74,7 +74,7 @@ def _is_function_of(statistic: Statistic, problem: Problem, rule: Any, points: P
 @np.errstate(all="ignore")
 def summed(problem: Problem, points: Points) -> Curves | None:
     spec = problem.spec
-    prior_of(spec)
+    require_generative(spec)
     statistic = find_statistic(spec, problem.support)
     if statistic is None or (lattice := statistic.lattice(theta := points[statistic.name][0], 64)) is None:
         return None

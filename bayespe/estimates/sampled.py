@@ -16,7 +16,6 @@ from bayespe.laws.law import Known, Law
 from bayespe.numbers import Numbers, Status
 from bayespe.sampling.bridge import Evidence, bridge
 from bayespe.sampling.draws import Draws
-from bayespe.solvers.prior import require_proper_prior
 from bayespe.solvers.solution import Solution, joint_mode
 
 
@@ -104,7 +103,6 @@ class SampledSource(Source):
             raise Unavailable("The evidence needs the model. Pass it to from_draws.")
         if self._solved and not self.exact.unsolved:
             return self._solved.evidence()
-        require_proper_prior(self.exact.spec, "The evidence")
         if not self.trusted:
             raise Unavailable(f"The evidence is withheld: {Status.UNRELIABLE.reason}.")
         return bridge(self.sample)

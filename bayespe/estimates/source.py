@@ -18,7 +18,6 @@ from bayespe.laws.law import Known, Law, Stitched
 from bayespe.laws.singular import Singular
 from bayespe.numbers import Array, Numbers
 from bayespe.sampling.bridge import Evidence
-from bayespe.solvers.prior import require_proper_prior
 from bayespe.solvers.solution import Solution, joint_mode
 
 type Ask = Callable[[Law], Numbers]
@@ -99,6 +98,7 @@ class Source(ABC):
         return known[key]
 
     def evidence(self) -> Evidence:
+        """The integral of the model's density as it is written, whatever the mass of its prior."""
         raise Unavailable("A predictive distribution has no evidence; ask the posterior that it came from.")
 
     @property
@@ -152,6 +152,5 @@ class ExactSource(Source):
         return joint_mode(self.exact)
 
     def evidence(self) -> Evidence:
-        require_proper_prior(self.exact.spec, "The evidence")
         log, error = self.exact.log_evidence()
         return Evidence(float(log), float(error), self.method)

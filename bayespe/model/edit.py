@@ -7,31 +7,28 @@ from typing import Any
 import pymc as pm
 from pymc.distributions.shape_utils import change_dist_size
 
+from bayespe.arguments import Potentials
 from bayespe.errors import InputError
 from bayespe.graph.importer import apply
 from bayespe.graph.nodes import constant, leaf
+from bayespe.model.potentials import likelihood_factors
 from bayespe.model.read import read
 from bayespe.model.records import Distribution, Factor, Parameter
 from bayespe.model.spec import Spec, rewired
 
 
-def is_top_level(factor: Factor) -> bool:
-    """Whether the factor is a belief that the user stated, and not a level of a hierarchy or the data."""
-    return factor.role == "potential" or (factor.role == "prior" and factor.variables == {factor.name})
+def powered(spec: Spec, power: float, potentials: Potentials) -> Spec:
+    """The model with the beliefs that its user stated raised to a power: not the levels of a hierarchy, or the data."""
+    likelihood = likelihood_factors(spec, potentials, walls_matter=False)
 
-
-def powered(spec: Spec, power: float) -> Spec:
-    """The model with its top-level priors raised to a power."""
+    def is_belief(factor: Factor) -> bool:
+        return factor not in likelihood and (factor.role == "potential" or factor.variables == {factor.name})
 
     def raised(factor: Factor) -> Factor:
-        return replace(
-            factor,
-            logp=apply(lambda x, a: a * x, factor.logp, power),
-            distribution=Distribution("Powered"),
-            forward=None,
-        )
+        logp = apply(lambda x, a: a * x, factor.logp, power)
+        return replace(factor, logp=logp, distribution=Distribution("Powered"), forward=None)
 
-    return spec.only(raised(factor) if is_top_level(factor) and factor.logp.free else factor for factor in spec.factors)
+    return spec.only(raised(factor) if is_belief(factor) and factor.logp.free else factor for factor in spec.factors)
 
 
 def with_prior(spec: Spec, name: str, prior: Any) -> Spec:

@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from bayespe.arguments import Potentials
 from bayespe.errors import BayespeError
 from bayespe.estimates.quantity import Quantity
 from bayespe.labels import Layout
 from bayespe.laws.density import Density
 from bayespe.laws.law import Law
 from bayespe.losses import Loss
+from bayespe.model.potentials import AmbiguousPotential
+from bayespe.model.spec import Spec
 from bayespe.numbers import Array, Numbers
 from bayespe.numerics.smoothing import kernel_density
 from bayespe.pipeline.route import Fit
@@ -31,7 +34,12 @@ _ZERO = np.zeros((), int)
 
 
 @np.errstate(all="ignore")
-def plot_posterior(fit: Fit, quantities: Mapping[str, Quantity], columns: Columns) -> Any:
+def plot_posterior(fit: Fit, quantities: Mapping[str, Quantity], columns: Columns, potentials: Potentials) -> Any:
+    prior, note = None, ""
+    try:
+        prior = prior_of(fit.source.exact.spec, potentials) if fit.source.exact else None
+    except AmbiguousPotential:
+        note = "To see the prior, say what the Potentials are with potentials=."
     names = list(quantities)[:_MOST_PANELS]
     rows = max(min(quantities[name].layout.size, _MOST_ROWS) for name in names)
     figure, axes = panels(len(names), max(3.2, 0.17 * rows))
@@ -43,10 +51,12 @@ def plot_posterior(fit: Fit, quantities: Mapping[str, Quantity], columns: Column
         elif quantity.layout.size == 1 and not quantity.discrete and not np.ptp(law.spread(np.array([5e-4, 1 - 5e-4]))):
             panel.text(0.5, 0.5, f"always {marks['median'][0]:g}", ha="center", transform=panel.transAxes)
         elif quantity.layout.size == 1:
-            _curves(panel, fit, quantity, law, marks)
+            _curves(panel, fit, prior, quantity, law, marks)
         else:
             _forest(panel, quantity.layout.labels(name), law, marks)
         panel.set_xlabel(literal(name))
+    if note:
+        figure.supxlabel(note, fontsize="small")
     shared_legend(figure)
     return figure
 
@@ -71,7 +81,9 @@ def _smoothed(values: Array, x: Array, discrete: bool) -> Array:
     return counts * inside
 
 
-def _curves(panel: Any, fit: Fit, quantity: Quantity, law: Law, marks: Mapping[str, Array]) -> None:
+def _curves(
+    panel: Any, fit: Fit, model_prior: Spec | None, quantity: Quantity, law: Law, marks: Mapping[str, Array]
+) -> None:
     (low, high), centre, scale = law.spread(np.array([5e-4, 1 - 5e-4]))[0], law.centre()[0], law.scale()[0]
     low, high = max(low, centre - 8 * scale), min(high, centre + 8 * scale)
     low, high = low - 0.3 * (high - low), high + 0.3 * (high - low)
@@ -98,9 +110,14 @@ def _curves(panel: Any, fit: Fit, quantity: Quantity, law: Law, marks: Mapping[s
             label="draws",
         )
     panel.plot(x, heights, color=COLOURS[0], lw=2, label="posterior", **style)
-    if (prior := _prior(fit, quantity, x)) is not None:
+    if model_prior and (prior := _prior(model_prior, quantity, x)):
         panel.plot(x, prior[0], color="0.45", label="prior", **style)
-        if prior[1] and isinstance(law, Density) and fit.source.exact and fit.source.exact.spec.observed:
+        if (
+            prior[1]
+            and isinstance(law, Density)
+            and fit.source.exact
+            and fit.source.exact.spec.factors != model_prior.factors
+        ):
             ratio = np.nan_to_num(heights / prior[0], nan=np.nan, posinf=np.nan)
             panel.plot(
                 x, ratio / np.nanmax(ratio) * top, color=COLOURS[4], lw=1.2, label="likelihood (scaled)", **style
@@ -112,13 +129,10 @@ def _curves(panel: Any, fit: Fit, quantity: Quantity, law: Law, marks: Mapping[s
     panel.spines["left"].set_visible(False)
 
 
-def _prior(fit: Fit, quantity: Quantity, x: Array) -> tuple[Array, bool] | None:
+def _prior(spec: Spec, quantity: Quantity, x: Array) -> tuple[Array, bool] | None:
     """The marginal prior at x, and whether it is exact."""
-    if fit.source.exact is None:
-        return None
-    spec = fit.source.exact.spec
     with suppress(BayespeError):
-        if quantity.variable and isinstance(law := solve(prior_of(spec), QUICK).laws.get(quantity.variable), Density):
+        if quantity.variable and isinstance(law := solve(spec, QUICK).laws.get(quantity.variable), Density):
             return _heights(law, x), True
     with suppress(BayespeError):
         if sum(map(spec.size, spec.parameters)) <= 500:

@@ -63,7 +63,9 @@ def to_tree(
                         groups[group] = _without_missing(groups[group], factor.name, factor.present)
         if prior or (prior is None and _PRIOR_DRAWS * sum(q.layout.size for q in source.quantities.values()) <= CHEAP):
             with nullcontext() if prior else suppress(Unavailable):
-                groups["prior"] = everything(draw_prior(spec, _PRIOR_DRAWS, rng), (1, _PRIOR_DRAWS))
+                groups["prior"] = everything(
+                    draw_prior(spec, _PRIOR_DRAWS, rng, "prior" if prior else None), (1, _PRIOR_DRAWS)
+                )
         if predictive:
             drawn = replicate(spec, points, rng, count)
             groups["posterior_predictive"] = _sampled(

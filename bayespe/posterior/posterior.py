@@ -16,6 +16,7 @@ from bayespe.arguments import (
     Bounds,
     Data,
     Names,
+    Potentials,
     Seed,
     file_path,
     flag,
@@ -40,6 +41,7 @@ from bayespe.posterior import summary
 from bayespe.posterior.arviz import to_tree
 from bayespe.posterior.choice import Decision, decide
 from bayespe.posterior.conflict import Conflict, conflict
+from bayespe.posterior.evidence import evidence, evidences
 from bayespe.posterior.predictive import predictive_fit
 from bayespe.posterior.sensitivity import Sensitivity, sensitivity
 from bayespe.posterior.storage import from_tree, stored_tree, write
@@ -415,8 +417,15 @@ class Posterior:
             seed=whole_seed(seed),
         )
 
-    def evidence(self) -> Evidence:
+    def evidence(self, *, potentials: Potentials = None) -> Evidence:
         """The marginal likelihood: exact, by quadrature, or by bridge sampling.
+
+        It is that of the normalised prior, where a transform or a Potential changes the prior's mass.
+
+        Parameters
+        ----------
+        potentials : {"prior", "likelihood"} or dict, optional
+            The part of the model that a Potential belongs to, where it might be either; or that of each by name.
 
         Returns
         -------
@@ -426,17 +435,19 @@ class Posterior:
         Raises
         ------
         Unavailable
-            If the prior is improper, or the chains cannot be trusted.
+            If the prior is improper, a Potential might be either part, or the chains cannot be trusted.
         """
-        return self._source.evidence()
+        return evidence(self._source, potentials)
 
-    def bayes_factor(self, other: "Posterior") -> Evidence:
+    def bayes_factor(self, other: "Posterior", *, potentials: Potentials = None) -> Evidence:
         """The Bayes factor of this model over another.
 
         Parameters
         ----------
         other : Posterior
             Of another model for the same data.
+        potentials : {"prior", "likelihood"} or dict, optional
+            The part of either model that a Potential belongs to, where it might be either; or that of each by name.
 
         Returns
         -------
@@ -445,7 +456,7 @@ class Posterior:
         """
         if not isinstance(other, Posterior):
             raise refusal("other", "a Posterior, from fit or exact", other)
-        own, rival = self.evidence(), other.evidence()
+        own, rival = evidences([self._source, other._source], potentials)
         return Evidence(
             own.log - rival.log,
             float(np.hypot(own.error, rival.error)),
@@ -509,13 +520,15 @@ class Posterior:
         request = self._fit.request or (Request(seed=0) if drawn else None)
         return Posterior(run(spec, QUICK if drawn else FULL, request, always_draw=drawn))
 
-    def conflict(self, *, seed: Seed = 0) -> Conflict:
+    def conflict(self, *, seed: Seed = 0, potentials: Potentials = None) -> Conflict:
         """Whether the data are surprising under the prior.
 
         Parameters
         ----------
         seed : int or numpy.random.Generator, optional
             The same seed gives the same numbers.
+        potentials : {"prior", "likelihood"} or dict, optional
+            The part of the model that a Potential belongs to, where it might be either; or that of each by name.
 
         Returns
         -------
@@ -523,10 +536,14 @@ class Posterior:
             A prior predictive p-value, in all and for each parameter.
         """
         self._model("conflict()")
-        return conflict(self._source, whole_seed(seed))
+        return conflict(self._source, whole_seed(seed), potentials)
 
     def sensitivity(
-        self, priors: Mapping[str, object] | None = None, *, powers: Sequence[float] = (0.5, 2.0)
+        self,
+        priors: Mapping[str, object] | None = None,
+        *,
+        powers: Sequence[float] = (0.5, 2.0),
+        potentials: Potentials = None,
     ) -> Sensitivity:
         """How the estimates move when the prior is raised to a power, or swapped.
 
@@ -536,6 +553,8 @@ class Posterior:
             Maps a label to ``{variable: pm.Gamma.dist(...)}``; a variable's name may also map to its new prior.
         powers : list
             The powers to raise the prior to, each above 0.
+        potentials : {"prior", "likelihood"} or dict, optional
+            The part of the model that a Potential belongs to, where it might be either; or that of each by name.
 
         Returns
         -------
@@ -543,7 +562,7 @@ class Posterior:
             The estimates under each prior.
         """
         self._model("sensitivity()")
-        return sensitivity(self._fit, {} if priors is None else priors, powers)
+        return sensitivity(self._fit, {} if priors is None else priors, powers, potentials)
 
     def component_weights(self) -> xr.Dataset:
         """For each variable with a conjugate mixture prior, the posterior weight of each component.
@@ -562,13 +581,16 @@ class Posterior:
             ]
         )
 
-    def plot(self, of: Of = None) -> "Figure":
+    def plot(self, of: Of = None, *, potentials: Potentials = None) -> "Figure":
         """Prior, likelihood and posterior with the three estimates, or a vector's forest plot.
 
         Parameters
         ----------
         of : str, list, dict or function, optional
             What to estimate, as described under ``Posterior``.
+        potentials : {"prior", "likelihood"} or dict, optional
+            The part of the model that a Potential belongs to, where it might be either; or that of each by name.
+            While that is unknown, the posterior is shown alone.
 
         Returns
         -------
@@ -579,7 +601,7 @@ class Posterior:
         quantities = {
             name: q for name, q in self._select(of).items() if of is not None or q.layout.size <= _LARGEST_PRINTED
         }
-        return plot_posterior(self._fit, quantities, self._source.point_estimates(quantities))
+        return plot_posterior(self._fit, quantities, self._source.point_estimates(quantities), potentials)
 
     def plot_loss(self, loss: losses.LossLike, of: Of = None) -> "Figure":
         """Expected loss against the action, with the Bayes action marked.

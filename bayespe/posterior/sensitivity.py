@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import special
 
-from bayespe.arguments import labelled, number_list, one_of, refusal
+from bayespe.arguments import Potentials, labelled, number_list, one_of, refusal
 from bayespe.errors import InputError, ModelError
 from bayespe.estimates.sampled import SampledSource
 from bayespe.estimates.source import Source
@@ -68,12 +68,12 @@ class Sensitivity:
 
 
 @np.errstate(all="ignore")
-def sensitivity(fit: Fit, priors: Mapping[str, Any], powers: Sequence[float]) -> Sensitivity:
+def sensitivity(fit: Fit, priors: Mapping[str, Any], powers: Sequence[float], potentials: Potentials) -> Sensitivity:
     import pandas as pd
 
     assert fit.source.exact is not None
     spec = fit.source.exact.spec
-    variants = _variants(spec, priors, powers)
+    variants = _variants(spec, priors, powers, potentials)
     names = [
         name
         for name, quantity in fit.source.quantities.items()
@@ -110,9 +110,11 @@ def sensitivity(fit: Fit, priors: Mapping[str, Any], powers: Sequence[float]) ->
     return Sensitivity(pd.concat(tables, names=["prior", "parameter"]))
 
 
-def _variants(spec: Spec, priors: Mapping[str, Any], powers: Sequence[float]) -> dict[str, Spec]:
+def _variants(
+    spec: Spec, priors: Mapping[str, Any], powers: Sequence[float], potentials: Potentials
+) -> dict[str, Spec]:
     exponents = number_list("powers", powers, "finite numbers above 0", lambda x: (x > 0) & (x < np.inf))
-    variants = {f"power {power:g}": powered(spec, power) for power in exponents.tolist()}
+    variants = {f"power {power:g}": powered(spec, power, potentials) for power in exponents.tolist()}
     for label, swap in labelled("priors", priors, "a dict of labels, each mapped to {variable: prior}", 0).items():
         if label == "original" or label in variants:
             raise InputError(f"The label '{label}' in priors is that of another row of the table. Choose another.")

@@ -24,6 +24,7 @@ from bayespe.laws.law import Known, Law
 from bayespe.laws.tabulated import SCORES, Tabulated
 from bayespe.numbers import STATUSES, Array, Numbers, Status
 from bayespe.pipeline.route import Fit
+from bayespe.posterior.evidence import evidence
 from bayespe.posterior.stored_labels import decoded, encoded, for_netcdf, from_netcdf
 from bayespe.sampling.bridge import Evidence
 from bayespe.sampling.diagnostics import Diagnostics
@@ -81,7 +82,7 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
         and {f.name: getattr(fit.diagnostics, f.name) for f in fields(Diagnostics) if f.name not in _PER_ELEMENT},
     }
     try:
-        record["evidence"] = asdict(source.evidence())
+        record["evidence"] = asdict(evidence(source))
     except Unavailable as error:
         record["evidence"] = str(error)
     if isinstance(source, SampledSource) and (controls := source.sample.controls) is not None:

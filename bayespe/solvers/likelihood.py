@@ -4,11 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bayespe.arguments import one_of
+from bayespe.arguments import Potentials
 from bayespe.errors import ModelError
-from bayespe.graph.nodes import is_number, reads
 from bayespe.model.blocks import find_blocks, find_groups
-from bayespe.model.records import Factor
+from bayespe.model.potentials import is_wall, likelihood_factors
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array, Numbers, Status
@@ -18,27 +17,10 @@ from bayespe.solvers.coordinates import Coordinates, GroupDensity, has_coordinat
 from bayespe.solvers.mode import block_mode, start_point
 
 
-def likelihood_of(spec: Spec, potentials: str | None = None) -> Spec:
-    """The model without its priors. ``potentials`` says what a Potential is, where the model does not."""
-    one_of("potentials", potentials, (None, "prior", "likelihood"))
-    observed = frozenset().union(*(factor.value.data for factor in spec.observed if factor.value is not None))
-
-    def belongs(factor: Factor) -> bool:
-        if factor.role != "potential":
-            return factor.role == "data"
-        is_wall = factor.logp.kind == "switch" and all(
-            is_number(arg, 0) or is_number(arg, -np.inf) for arg in factor.logp.args[1:]
-        )
-        if is_wall or reads(factor.logp, observed) or (not spec.observed and potentials is None):
-            return True
-        if potentials is None:
-            raise ModelError(
-                f"The Potential '{factor.name}' may be part of the prior or of the likelihood. Say which, with "
-                "potentials='prior' or 'likelihood'."
-            )
-        return potentials == "likelihood"
-
-    likelihood = spec.only(filter(belongs, spec.factors))
+def likelihood_of(spec: Spec, potentials: Potentials = None) -> Spec:
+    """The model without its priors, but with their walls. ``potentials`` says what a Potential is."""
+    kept = likelihood_factors(spec, potentials, walls_matter=False)
+    likelihood = spec.only(f for f in spec.factors if f in kept or (f.role == "potential" and is_wall(f)))
     if not likelihood.parameters:
         raise ModelError("No data depend on a free variable, so there is no likelihood to maximise.")
     return likelihood
