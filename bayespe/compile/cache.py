@@ -22,7 +22,7 @@ def directory() -> Path:
 
 def source_file(description: str, source: str) -> Path:
     """The file that holds this source for this structure."""
-    own = [Path(__file__).with_name(name).read_text() for name in ("structure.py", "density.py")]
+    own = [Path(__file__).with_name(name).read_text() for name in ("structure.py", "density.py", "sealed.py")]
     setting = [version(package) for package in ("pytensor", "numba", "numpy")], pytensor.config.numba__fastmath
     folder = directory() / hashlib.sha256(repr((description, source, own, setting)).encode()).hexdigest()[:40]
     path = folder / "density.py"

@@ -133,6 +133,8 @@ def _compile(structure: Structure) -> tuple[Any, Any]:
     import pytensor.link.numba.dispatch  # noqa: F401  It registers what the cached code may refer to.
     from nutpie.compile_pymc import address_as_void_pointer
 
+    from bayespe.compile.sealed import SealedCompiler
+
     source, description, path = _source(structure), structure.text(), None
     if description is not None:
         with suppress(OSError):  # Without a writable cache, it is compiled afresh.
@@ -148,7 +150,7 @@ def _compile(structure: Structure) -> tuple[Any, Any]:
 
     def compiled(cached: bool) -> Any:
         return tuple(
-            numba.cfunc(signature, cache=cached, error_model="numpy")(names[name])
+            numba.cfunc(signature, cache=cached, error_model="numpy", pipeline_class=SealedCompiler)(names[name])
             for name, signature in signatures.items()
         )
 

@@ -136,10 +136,12 @@ class _Check:
             simulated, observed = self.prior[name][index] * 1.0, self.posterior[name][index] * 1.0
         draw = np.arange(len(simulated)) % _POSTERIOR_DRAWS
         gaps = np.append(0, simulated - observed[draw])
-        surprise = np.minimum(_tail_areas(gaps), _gap_areas(gaps))
+        tails, sparse = _tail_areas(gaps), _gap_areas(gaps)
+        surprise = np.minimum(tails, sparse)
         p = float((surprise <= surprise[0]).mean())
-        beyond = np.bincount(draw, gaps[1:] > 0) / np.bincount(draw)
-        error = max(np.sqrt(2 * p * (1 - p / 2) / len(draw)), 2 * beyond.std() / np.sqrt(_POSTERIOR_DRAWS))
+        # The few posterior draws add an error of their own.
+        shares = np.bincount(draw, gaps[1:] > 0 if tails[0] <= sparse[0] else sparse[1:] <= sparse[0]) / np.bincount(draw)
+        error = max(np.sqrt(2 * p * (1 - p / 2) / len(draw)), 2 * shares.std() / np.sqrt(_POSTERIOR_DRAWS))
         return p, float(error), len(draw)
 
     def _estimates(self, name: str, index: int, budget: int) -> tuple[Array, Array]:
@@ -186,11 +188,10 @@ def _maximiser(height: Callable[[Array], Array], size: int, prior: Array, lower:
     """Each data set's maximiser, on the real line. The steps are the same for all, so equal data give equal results."""
     levels = np.quantile(prior * 1.0, [0, 0.01, 0.05, 0.16, 0.33, 0.5, 0.67, 0.84, 0.95, 0.99, 1], method="nearest")
     if prior.dtype.kind != "f":
-        grid = np.unique(np.clip([levels[0] - 1, *levels, levels[-1] + 1], lower, upper))
+        grid = np.unique(np.clip(np.rint(_widened(levels)), lower, upper))
         return grid[np.argmax([height(np.full(size, x)) for x in grid], axis=0)]
     levels, ends = (to_real(np.clip(x, *inside(lower, upper)), lower, upper) for x in (levels, np.array([-FAR, FAR])))
-    beyond = np.ptp(levels) * np.array([0.3, 3, 30])
-    grid = np.unique(np.clip([*(levels[0] - beyond), *levels, *(levels[-1] + beyond)], *ends))
+    grid = np.unique(np.clip(_widened(levels), *ends))
     best = np.argmax([height(from_real(np.full(size, u), lower, upper)) for u in grid], axis=0)
     near, far = grid[np.maximum(best - 1, 0)], grid[np.minimum(best + 1, len(grid) - 1)]
     inner = near + _GOLDEN * (far - near)
@@ -202,6 +203,11 @@ def _maximiser(height: Callable[[Array], Array], size: int, prior: Array, lower:
         near, far = np.where(better, near, far), np.where(better, inner, trial)
         inner, top = np.where(better, trial, inner), np.where(better, value, top)
     return inner
+
+
+def _widened(levels: Array) -> Array:
+    beyond = np.ptp(levels) * np.array([0.3, 3, 30])
+    return np.concatenate([levels[0] - beyond, levels, levels[-1] + beyond])
 
 
 def _tail_areas(values: Array) -> Array:
