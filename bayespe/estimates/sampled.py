@@ -1,6 +1,6 @@
 """Estimates from draws, beside whatever is known exactly. Each comes whole from the route with the smaller error."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
@@ -13,10 +13,14 @@ from bayespe.estimates.source import Ask, ExactSource, Source
 from bayespe.laws.draws import Chains, Reweighted
 from bayespe.laws.joint import Points
 from bayespe.laws.law import Known, Law
-from bayespe.numbers import Numbers, Status
+from bayespe.numbers import Array, Numbers, Status
 from bayespe.sampling.bridge import Evidence, bridge
+from bayespe.sampling.diagnostics import diagnose
 from bayespe.sampling.draws import Draws
 from bayespe.solvers.solution import Solution, joint_mode
+
+#: In sds. The modes are located far more closely, and a quantity that depends on labels differs by several.
+_SAME_AT_MODES = 0.02
 
 
 class SampledSource(Source):
@@ -48,7 +52,7 @@ class SampledSource(Source):
             law: Law
             if size * draws.count > LARGEST_SAMPLE:
                 law = Known(Numbers.withheld(size, Status.TOO_LARGE))
-            elif not (self.validated if self._covers(quantity) else self.trusted):
+            elif not self._usable(quantity):
                 law = Known(Numbers.withheld(size, Status.UNRELIABLE))
             elif draws.weights is not None:
                 law = Reweighted(
@@ -65,8 +69,35 @@ class SampledSource(Source):
         return self._solved.law(quantity) if self._solved and self._covers(quantity) else self.chains(quantity)
 
     def draws_hold(self, quantity: Quantity) -> bool:
-        usable = self.validated if self._covers(quantity) else self.trusted
-        return usable and quantity.layout.size * self.sample.count <= LARGEST_SAMPLE
+        return quantity.layout.size * self.sample.count <= LARGEST_SAMPLE and self._usable(quantity)
+
+    def _usable(self, quantity: Quantity) -> bool:
+        return self.validated if self._covers(quantity) else self.trusted or self.ignores_labels(quantity.compute)
+
+    @cached_property
+    def _apart_by_labels(self) -> bool:
+        """Whether the modes are mirror images, and the chains agree in the density itself."""
+        draws = self.sample
+        if self.disowned or not draws.mirrored or draws.gradients is None or draws.weights is not None:
+            return False
+        heights = draws.gradients.density(draws.gradients.u.reshape(draws.count, -1))[0]
+        return self._mixes(heights[None])
+
+    def _mixes(self, values: Array) -> bool:
+        draws = self.sample
+        return diagnose(
+            {"": values}, draws.shape, draws.stats, constant={}, at_walls=draws.diagnostics.at_walls
+        ).trusted()
+
+    def ignores_labels(self, compute: Callable[[Points], Array]) -> bool:
+        """Whether a function is the same at all modes and in all chains, though these differ by labels."""
+        if not self._apart_by_labels or self.sample.modes is None:
+            return False
+        values = compute(self.sample.points)
+        spread = self.sample.by_chain(values * 1.0).std(axis=2).min(axis=1)
+        return bool(
+            (np.ptp(compute(self.sample.modes) * 1.0, axis=1) <= _SAME_AT_MODES * spread).all()
+        ) and self._mixes(values[spread > 0])
 
     def answer(self, quantity: Quantity, ask: Ask) -> Numbers:
         if not (self._solved and self._covers(quantity)):
@@ -96,7 +127,10 @@ class SampledSource(Source):
             return {name: Numbers.withheld(len(x), Status.UNRELIABLE) for name, x in self.sample.points.items()}
         gradients = self.sample.gradients
         usable = gradients.density if gradients and gradients.simplified.as_declared else None
-        return joint_mode(self.exact, self.sample.evenly(32), usable)
+        draws, found = self.sample.evenly(32), self.sample.modes or {}
+        turns = np.argsort(np.arange(32) % 8, kind="stable")  # The search takes the first few, so mix the chains.
+        starts = {name: np.hstack([found.get(name, x[:, :0])[:, :2], x[:, turns]]) for name, x in draws.items()}
+        return joint_mode(self.exact, starts, usable)
 
     def evidence(self) -> Evidence:
         if self.exact is None:

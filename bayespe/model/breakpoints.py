@@ -11,12 +11,13 @@ from bayespe.graph.links import Link, Linker
 from bayespe.graph.nodes import Node, is_number, uncovered, varying, walk
 from bayespe.graph.operations import is_listed
 from bayespe.graph.signs import is_positive
+from bayespe.model.nonlinear import nonlinear_variables, prior_grid
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
 from bayespe.numerics.line import distinct
 
-_MOST_SPOTS, _MOST_KINKS = 48, 1024
+_MOST_SPOTS, _MOST_NONLINEAR_SPOTS, _MOST_KINKS = 48, 512, 1024
 _JOINS = {"ge", "gt", "le", "lt", "maximum", "minimum"}
 _JUMPS = {"floor", "ceil", "sign", "roundhalftoeven", "roundhalfawayfromzero", "trunc", "intdiv", "Argmax"}
 
@@ -25,7 +26,8 @@ _JUMPS = {"floor", "ceil", "sign", "roundhalftoeven", "roundhalfawayfromzero", "
 class Breakpoints:
     """Tables with a row for each element and data set, padded with NaN."""
 
-    #: Where a narrow mode may sit: the centres of priors and of their components, and the data.
+    #: Where a narrow mode may sit: the centres of priors and of their components, the data, and for a
+    #: parameter that enters non-linearly, all of its prior.
     spots: Mapping[str, Array]
     #: Where the density may have a corner or a step.
     kinks: Mapping[str, Array]
@@ -35,6 +37,9 @@ def find_breakpoints(spec: Spec, names: Collection[str], factors: Sequence[Facto
     linker = Linker(spec.evaluate)
     spots: dict[str, list[Array]] = defaultdict(list)
     kinks: dict[str, list[Array]] = defaultdict(list)
+    nonlinear = nonlinear_variables(spec, factors).intersection(names)
+    for name in nonlinear:
+        spots[name].append(prior_grid(spec, name))
 
     def record(found: dict[str, list[Array]], link: Link, most: int) -> None:
         if len(link.terms) == 1 and link.direct and link.terms[0].atom.payload in names:
@@ -44,7 +49,7 @@ def find_breakpoints(spec: Spec, names: Collection[str], factors: Sequence[Facto
     for node in _shaping(factors):
         args = node.args
         if node.kind in ("add", "sub") and len(node.free) == 1 and _is_simple(node):
-            record(spots, linker.affine(node), _MOST_SPOTS)
+            record(spots, linker.affine(node), _MOST_NONLINEAR_SPOTS if node.free <= nonlinear else _MOST_SPOTS)
         elif node.kind in ("abs", "sign"):
             record(kinks, linker.affine(args[0]), _MOST_KINKS)
         elif node.kind in _JOINS and len(args) == 2 and _is_simple(node):

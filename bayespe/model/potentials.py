@@ -26,6 +26,7 @@ def likelihood_factors(spec: Spec, potentials: Potentials, *, walls_matter: bool
     is a constraint of the prior, and the other Potentials of a model that observes nothing are its only data.
     """
     own = {factor.name: factor for factor in spec.factors if factor.role == "potential"}
+    stated: dict[str, str | None]
     if isinstance(potentials, Mapping):
         stated = {one_of("A name in potentials", name, own): role for name, role in potentials.items()}
     else:

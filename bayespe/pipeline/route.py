@@ -85,6 +85,8 @@ def judged(exact: Solution | None, draws: Draws) -> Fit:
     notes = [f"The chains cannot be trusted, so estimates that rest on them are withheld: {', '.join(rest)}."] * (
         not trusted
     )
+    if draws.mirrored and not trusted:
+        notes.append("The modes differ only by labels, so quantities that ignore the labels are still reported.")
     if draws.method == "given" and solved and (verdict == "failed" or found.worst()[0] >= WORST_R_HAT):
         # They may be draws of another model or other data, of which the exact posterior says nothing.
         source = SampledSource(draws, exact, validated=False, trusted=False, disowned=True)

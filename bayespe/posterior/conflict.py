@@ -140,7 +140,9 @@ class _Check:
         surprise = np.minimum(tails, sparse)
         p = float((surprise <= surprise[0]).mean())
         # The few posterior draws add an error of their own.
-        shares = np.bincount(draw, gaps[1:] > 0 if tails[0] <= sparse[0] else sparse[1:] <= sparse[0]) / np.bincount(draw)
+        shares = np.bincount(draw, gaps[1:] > 0 if tails[0] <= sparse[0] else sparse[1:] <= sparse[0]) / np.bincount(
+            draw
+        )
         error = max(np.sqrt(2 * p * (1 - p / 2) / len(draw)), 2 * shares.std() / np.sqrt(_POSTERIOR_DRAWS))
         return p, float(error), len(draw)
 

@@ -150,6 +150,9 @@ class PredictiveSource(Source):
         points, weights = parent.exact.even_sample(16, count)
         return self._observations(points, rng), (16, count), weights
 
+    def _log_density(self, points: Points) -> Array:
+        return self.spec.logp(points, self.spec.observed)[None]
+
     def _law(self, quantity: Quantity) -> Law:
         size = quantity.layout.size
         if quantity.variable in self.closed:
@@ -165,7 +168,9 @@ class PredictiveSource(Source):
                 lambda x, e: quantity.compute({name: np.reshape(x, (1, -1))}).reshape(np.shape(x)),
                 quantity.discrete,
             )
-        if isinstance(self.parent, SampledSource) and not self.parent.trusted:
+        if isinstance(self.parent, SampledSource) and not (
+            self.parent.trusted or self.parent.ignores_labels(self._log_density)
+        ):
             return Known(Numbers.withheld(size, Status.UNRELIABLE))
         if self._size * 2**12 > LARGEST_SAMPLE:
             return Known(Numbers.withheld(size, Status.TOO_LARGE))

@@ -45,8 +45,13 @@ class Draws:
     weights: Array | None = None
     #: The shapes and labels of the variables, where no model gives them.
     layouts: Mapping[str, Layout] = field(default_factory=dict)
-    #: Whether the search saw more than one mode.
-    multimodal: bool = False
+    #: The modes that the search found, the heaviest first, and whether they differ only as labels would make them.
+    modes: Points | None = None
+    mirrored: bool = False
+
+    @property
+    def multimodal(self) -> bool:
+        return self.modes is not None and any(x.shape[1] > 1 for x in self.modes.values())
 
     @property
     def count(self) -> int:

@@ -1,6 +1,7 @@
 """Makes Draws of what another sampler gave."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +9,8 @@ from bayespe.compile.density import NoGradient
 from bayespe.numbers import Array, is_constant
 from bayespe.sampling.diagnostics import diagnose
 from bayespe.sampling.draws import Draws, Gradients
-from bayespe.sampling.run import prepared
+from bayespe.sampling.run import prepared, typical
+from bayespe.sampling.start import find_start
 from bayespe.solvers.solution import Solution
 
 
@@ -26,9 +28,22 @@ def as_draws(arrays: Mapping[str, Array], stats: dict[str, Array], exact: Soluti
         constant = {name: mask for name, mask in constant.items() if spec.parameters[name].bijection}
         gradients = _gradients(exact, points, (chains, length)) if exact.unsolved else None
     diagnostics = diagnose({name: points[name] for name in arrays}, (chains, length), stats, constant=constant)
-    return Draws(
+    draws = Draws(
         method="given", points=points, shape=(chains, length), diagnostics=diagnostics, stats=stats, gradients=gradients
     )
+    return draws if gradients is None else _with_modes(draws, gradients)
+
+
+def _with_modes(draws: Draws, gradients: Gradients) -> Draws:
+    """The search that a fit begins with, which may find a mode that these draws never reached."""
+    density, rng = gradients.density, np.random.default_rng(0)
+    if not np.isfinite(gradients.slope).all():
+        return draws  # Some lie outside the support, which the verdict reports.
+    if (modes := find_start(density, rng, typical(density, gradients.u), density.space.shapes).modes) is None:
+        return draws
+    diagnostics = replace(draws.diagnostics, missed_modes=modes.missed(density, gradients.u))
+    points = gradients.simplified.restore(density.space.constrain(modes.u), rng)
+    return replace(draws, diagnostics=diagnostics, modes=points, mirrored=modes.mirrored)
 
 
 def _as_declared(x: Array, dtype: str) -> Array:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import scipy
 
 from bayespe.compile.density import Compiled, NoGradient
 from bayespe.compile.unconstrained import Unconstrained
@@ -11,6 +10,7 @@ from bayespe.errors import InputError, ModelError
 from bayespe.numbers import Array
 from bayespe.sampling.diagnostics import diagnose
 from bayespe.sampling.draws import Draws, Gradients
+from bayespe.sampling.modes import ascend
 from bayespe.sampling.nuts import Tuning, run_nuts
 from bayespe.sampling.request import Request
 from bayespe.sampling.start import Start, find_start
@@ -41,6 +41,11 @@ def sample(exact: Solution, request: Request, *, persist: bool = True) -> Draws:
         return sample_by_steps(exact, request, rng)
     start = find_start(density, rng, _hints(exact, simplified, density.space), exact.laws)
     best = _by_nuts(simplified, density, start, Tuning(tune=150 if start.fitted else 400), request, rng)
+    if best.gradients is not None and best.diagnostics.worst()[0] > APART and not best.mirrored:
+        # A chain may have found a mode that the search did not, and that outweighs those of the others.
+        informed = find_start(density, rng, typical(density, best.gradients.u), density.space.shapes)
+        if informed.modes and not (start.modes and informed.modes.value[0] < start.modes.value[0] + 1):
+            start, best = informed, _by_nuts(simplified, density, informed, Tuning(tune=400), request, rng)
     adaptation = "diag" if start.frame.ndim == 2 else "low_rank"
     harder = [
         Tuning(tune=500, target_accept=0.95),
@@ -50,7 +55,7 @@ def sample(exact: Solution, request: Request, *, persist: bool = True) -> Draws:
         found = best.diagnostics
         if not persist and found.divergences < 3 and found.worst()[0] < 1.1:
             break
-        if found.good or (best.multimodal and found.worst()[0] > APART):
+        if found.good or (best.multimodal and found.worst()[0] > APART and not (best.mirrored and found.divergences)):
             break
         assert best.gradients is not None
         if not found.divergences:
@@ -59,6 +64,12 @@ def sample(exact: Solution, request: Request, *, persist: bool = True) -> Draws:
         again = _by_nuts(simplified, density, refitted, tuning, request, rng)
         best = max(best, again, key=lambda draws: draws.diagnostics.merit)
     return best
+
+
+def typical(density: Compiled, u: Array) -> Array:
+    """The last draws of some chains, the highest first, as starts for the search."""
+    last = np.nan_to_num(u[:8, -1], posinf=0, neginf=0)
+    return last[np.argsort(-density(last)[0])]
 
 
 def prepared(exact: Solution) -> tuple[Simplified, Compiled]:
@@ -79,12 +90,8 @@ def _measured(core: Simplified, names: list[str]) -> Measurements:
     plain = standardised(core.problem, nothing)
     density = Compiled(space := Unconstrained(plain.problem))
 
-    def objective(u: Array) -> tuple[float, Array]:
-        value, slope = density(u[None])
-        return min(-value[0], 1e300), -np.nan_to_num(slope[0])
-
     u = np.nan_to_num(space.unconstrain(start_point(space.spec))[0], posinf=0, neginf=0)
-    u = scipy.optimize.minimize(objective, u, jac=True, method="L-BFGS-B", options={"maxiter": 300}).x
+    u = ascend(density, u, 300)
     points, found = plain.restore(space.constrain(u[None]), np.random.default_rng(0)), {}
     for name in names:
         own, step = np.arange(space.dim)[space.places[name]], 1e-5
@@ -123,7 +130,7 @@ def _by_nuts(
         trace = run_nuts(density, start, tuning, request, int(rng.integers(2**62)))
     except RuntimeError as error:
         raise ModelError(f"The sampler could not run: {error}") from None
-    space, shape = density.space, (request.chains, request.draws)
+    space, shape, modes = density.space, (request.chains, request.draws), start.modes
     points = simplified.restore(space.constrain(trace.u.reshape(-1, space.dim)), rng)
     diagnostics = diagnose(
         {name: points[name] for name in space.shapes},
@@ -131,7 +138,7 @@ def _by_nuts(
         trace.stats,
         constant=space.constant_elements,
         at_walls=int(trace.at_wall.sum()),
-        missed_modes=start.missed(trace.u),
+        missed_modes=modes.missed(density, trace.u) if modes else 0,
     )
     return Draws(
         method="nuts",
@@ -140,5 +147,6 @@ def _by_nuts(
         diagnostics=diagnostics,
         stats=trace.stats,
         gradients=Gradients(simplified, density, trace.u, trace.gradient),
-        multimodal=start.modes is not None and len(start.modes.u) > 1,
+        modes=simplified.restore(space.constrain(modes.u), np.random.default_rng(0)) if modes else None,
+        mirrored=modes is not None and modes.mirrored,
     )

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
-import scipy
 
 from bayespe.compile.density import Compiled
 from bayespe.conjugate.scalars import improper
@@ -13,12 +12,16 @@ from bayespe.numbers import Array
 from bayespe.numerics.line import from_real
 from bayespe.numerics.optimise.multistart import RankedMaxima, Surface, search
 from bayespe.numerics.optimise.newton import Maxima
-from bayespe.solvers.mode import compiled_surface, start_point
+from bayespe.sampling.modes import Modes, ascend, in_frame, large_modes, relabelled
+from bayespe.solvers.mode import compiled_surface, component_centres, start_point
 from bayespe.solvers.quadrature import no_density
 
 #: Above this many coordinates, a dense frame costs more than it saves.
 LARGEST_DENSE = 100
 _STARTS = 32
+#: In log mass. A mode this far below the best holds less than Monte Carlo error shows. One that is farther below a
+#: climb that did not settle is a side matter, and no guide to the frame.
+_NEGLIGIBLE, _OUTCLIMBED = 7, 12
 MAYBE_IMPROPER = ("Flat", "HalfFlat", "CustomDist")
 
 
@@ -30,7 +33,7 @@ class Start:
     #: Valid points in units of the frame, spread wider than the posterior and over all its modes.
     starts: Array
     #: The separate modes whose mass matters.
-    modes: Maxima | None = None
+    modes: Modes | None = None
     #: Whether the frame fits the posterior, so that a short warm-up will do.
     fitted: bool = False
 
@@ -44,19 +47,7 @@ class Start:
         if self.frame.ndim == 2 and len(u) > 10 * len(sd):
             frame = sd[:, None] * np.linalg.cholesky(np.atleast_2d(np.corrcoef(u.T)) + 1e-10 * np.eye(len(sd)))
         starts = self.centre + (self.starts @ self.frame.T if self.frame.ndim == 2 else self.starts * self.frame)
-        return replace(self, centre=u.mean(axis=0), frame=frame, starts=_in_frame(starts, u.mean(axis=0), frame))
-
-    def missed(self, u: Array) -> int:
-        """How many of the modes are the nearest to no draw."""
-        if self.modes is None or len(self.modes.u) < 2:
-            return 0
-        u = u.reshape(-1, u.shape[-1])
-        distance = np.linalg.norm(np.linalg.solve(self.modes.frame, (u - self.modes.u[:, None]).mT), axis=1)
-        return int((distance.min(axis=1) > 4 + np.sqrt(u.shape[1])).sum())
-
-
-def _in_frame(u: Array, centre: Array, frame: Array) -> Array:
-    return (u - centre) / frame if frame.ndim == 1 else np.linalg.solve(frame, (u - centre).T).T.copy()
+        return replace(self, centre=u.mean(axis=0), frame=frame, starts=in_frame(starts - u.mean(axis=0), frame))
 
 
 @np.errstate(all="ignore")
@@ -69,11 +60,15 @@ def find_start(
     if dim > LARGEST_DENSE:
         return _large(compiled, start if hints is None else hints[0], rng)
     surface = compiled_surface(compiled, list(space.shapes), start, jacobian=True)[0]
-    found = search(surface, by_mass=True, hints=None if hints is None else (hints, np.zeros(len(hints), int)))
+    hints = np.empty((0, dim)) if hints is None else hints
+    centres = component_centres(space.spec)
+    if any(x.size for x in centres.values()):
+        hints = np.vstack([hints, np.nan_to_num(space.unconstrain(centres))])
+    found = search(surface, by_mass=True, hints=(hints, np.zeros(len(hints), int)))
     if not len(found.problem):
         raise no_density(space.spec, Block(tuple(space.shapes), space.spec.factors))
     _require_proper(compiled, surface, found, solved)
-    settled = found[found.maxima.settled & (found.score > found.score[0] - 12)]
+    settled = found[found.maxima.settled & (found.score > found.score[0] - _OUTCLIMBED)]
     if not len(settled.problem):
         # A funnel's neck or a wall: neither the place nor the curvature is typical.
         centre = (
@@ -82,10 +77,18 @@ def find_start(
             else found.maxima.u[0]
         )
         return Start(centre, np.eye(dim), _valid(compiled, centre[None], np.eye(dim)[None] / 2, rng) - centre)
-    modes = settled[settled.score > settled.score[0] - 7].maxima
+    maxima = settled[settled.score > settled.score[0] - _NEGLIGIBLE].maxima
+    images = relabelled(compiled, maxima.u[0])
+    images = images[np.linalg.norm(in_frame(images - maxima.u[0], maxima.frame[0]), axis=1) > 1]
+    if len(images):
+        maxima = Maxima.join([maxima, surface.climb(images, np.zeros(len(images), int))])
+    modes = Modes(maxima.u, maxima.value, maxima.frame)
+    if len(maxima.u) > 1:
+        exact = surface.climb(maxima.u, np.zeros(len(maxima.u), int), maxima.frame, precise=True, rounds=12)
+        modes = Modes(exact.u, exact.value, maxima.frame)
     centre, frame = modes.u[0], np.linalg.qr(modes.frame[0].T, mode="r").T
     return Start(
-        centre, frame, _in_frame(_valid(compiled, modes.u, modes.frame, rng), centre, frame), modes, fitted=True
+        centre, frame, in_frame(_valid(compiled, modes.u, modes.frame, rng) - centre, frame), modes, fitted=True
     )
 
 
@@ -105,18 +108,18 @@ def _valid(compiled: Compiled, centres: Array, frames: Array, rng: np.random.Gen
 
 def _large(compiled: Compiled, start: Array, rng: np.random.Generator) -> Start:
     """A few L-BFGS steps bring the start to the right scale; the mode itself may be the neck of a funnel."""
-
-    def objective(u: Array) -> tuple[float, Array]:
-        value, slope = compiled(u[None])
-        return min(-value[0], 1e300), -np.nan_to_num(slope[0])
-
     tries = start + np.vstack([0 * start, rng.standard_normal((32, len(start))) * np.geomspace(0.1, 10, 32)[:, None]])
     if not (valid := np.isfinite(compiled(tries)[0])).any():
         raise no_density(compiled.space.spec, Block(tuple(compiled.space.shapes), compiled.space.spec.factors))
     start, ones = tries[valid.argmax()], np.ones(len(start))
     if np.abs(compiled(start[None])[1]).max() > 1e4:
-        start = scipy.optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 30}).x
-    return Start(start, ones, _valid(compiled, start[None], ones[None] / 3, rng) - start)
+        start = ascend(compiled, start, 30)
+    moved, modes = large_modes(compiled, start)
+    if modes is not None:
+        return Start(modes.u[0], ones, _valid(compiled, modes.u, modes.frame, rng) - modes.u[0], modes)
+    # The spread of the starts must not undo the search.
+    spread = np.where(moved != start, 0, ones / 3)
+    return Start(moved, ones, _valid(compiled, moved[None], spread[None], rng) - moved)
 
 
 def _require_proper(compiled: Compiled, surface: Surface, found: RankedMaxima, solved: Collection[str]) -> None:

@@ -25,6 +25,7 @@ from bayespe.solvers.coordinates import Coordinates, GroupDensity, has_coordinat
 #: Groups up to this size are searched without compiling anything.
 _SMALL = 8
 _MOST_DISCRETE = 60
+_MOST_CENTRES = 16
 
 
 def start_point(spec: Spec) -> Points:
@@ -32,6 +33,20 @@ def start_point(spec: Spec) -> Points:
         name: np.broadcast_to(spec.evaluate.point[name], (*spec.shape(name), spec.batch)).reshape(-1, 1)
         for name in spec.parameters
     }
+
+
+def component_centres(spec: Spec) -> Points:
+    """Starts at which the mixture priors are at the centres of their first components, their second, and so on."""
+    centres = {}
+    for name, parameter in spec.parameters.items():
+        if len(parameter.centres) > 1 and spec.batch == 1:
+            rank, shape = spec.prior(name).support_rank, spec.shape(name)
+            parts = [spec.evaluate(centre)[..., 0] for centre in parameter.centres[1:]]
+            parts = parts if len(parts) > 1 else list(np.moveaxis(parts[0], -1 - rank, 0))
+            centres[name] = np.stack([np.broadcast_to(part, shape).ravel() for part in parts[:_MOST_CENTRES]], axis=1)
+    count = max((x.shape[1] for x in centres.values()), default=0)
+    points = start_point(spec) | centres
+    return {name: x[:, np.arange(count) % x.shape[1]] for name, x in points.items()}
 
 
 @np.errstate(all="ignore")
@@ -45,7 +60,8 @@ def block_mode(
     probes = _funnels(spec, support, block, draws) if largest > 1 and spec.batch == 1 else {}
     if probes is None:
         return {name: Numbers.withheld(size, Status.UNBOUNDED) for name, size in sizes.items()}
-    hints = {name: np.hstack([draws[name][:, :8], *([probes[name]] if probes else [])]) for name in block.names}
+    starts = [{name: x[:, : 4 if largest > 12 else 8] for name, x in draws.items()}, probes, component_centres(spec)]
+    hints = {name: np.hstack([points[name] for points in starts if points]) for name in block.names}
     discrete = any(spec.parameters[name].discrete for name in block.names)
     has_map = all(has_coordinates(spec, name) for name in block.names)
     if discrete and (largest > _MOST_DISCRETE or not has_map):
@@ -139,12 +155,8 @@ def _by_gradient(compiled: Compiled, block: Block, draws: Points, hints: Points)
     surface, own = compiled_surface(compiled, block.names, u[0], jacobian=False)
     if len(own) <= LARGEST_HESSIAN:
         count = hints[block.names[0]].shape[1]
-        u = np.nan_to_num(
-            space.unconstrain(
-                {name: hints.get(name, np.repeat(x[:, :1], count, axis=1)) for name, x in typical.items()}
-            )
-        )
-        u = np.vstack([u[: 2 if len(own) > 12 else 8], u[min(8, typical[block.names[0]].shape[1]) :]])
+        points = {name: hints.get(name, np.repeat(x[:, :1], count, axis=1)) for name, x in typical.items()}
+        u = np.nan_to_num(space.unconstrain(points))
     found = global_maximum(surface, (u[:, own], np.zeros(len(u), int)))[0]
     return found.split({name: space.spec.size(name) for name in block.names})
 

@@ -8,7 +8,7 @@ import scipy
 
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.line import finite_or, group_max, leader_of, leaders
-from bayespe.numerics.optimise.multistart import Starts, Surface, balanced, search
+from bayespe.numerics.optimise.multistart import RankedMaxima, Starts, Surface, balanced, search
 from bayespe.numerics.optimise.newton import Maxima, Slope
 from bayespe.numerics.optimise.univariate import chosen, noise
 
@@ -28,6 +28,8 @@ _RUNAWAY_GAIN, _RUNAWAY_DISTANCE = 1e-6, 10
 _POLE_RISE = 1e-2
 #: Stands for an infinite fall, which SciPy's minimisers cannot take.
 _WALL = 1e100
+#: So many rival maxima suggest that there are more. Two coarse climbs of one maximum end closer in height than this.
+_CROWD, _SAME_HEIGHT = 6, 0.1
 
 
 @np.errstate(all="ignore")
@@ -40,6 +42,7 @@ def global_maximum(surface: Surface, hints: Starts | None = None) -> Numbers:
         assert hints is not None
         return _without_hessian(surface, hints[0])
     found = search(surface, by_mass=False, hints=hints)
+    unsure = _unconfirmed(surface, found)
     found = found[found.shortfall < _CONTENDER]
     u, problem, frame = found.maxima.u, found.problem, _usable(surface, found.maxima)
     u, value, code = _polish(surface, u, problem, frame)
@@ -58,7 +61,20 @@ def global_maximum(surface: Surface, hints: Starts | None = None) -> Numbers:
     condition = np.linalg.cond(balanced(first.maxima.frame + np.diag(surface.discrete * 1.0)))
     ridged = best[first.problem[first.maxima.settled & (condition > _RIDGE)]]
     code[ridged[code[ridged] != Status.UNBOUNDED.code]] = Status.NOT_UNIQUE.code
+    code[unsure[problem] & (code <= Status.BOUNDARY.code)] = Status.NOT_CONVERGED.code
     return chosen(x, 0.1 * _SAME * sd, code, best)
+
+
+def _unconfirmed(surface: Surface, found: RankedMaxima) -> Array:
+    """Where higher maxima may well remain: many are about as high, and other starts find another best."""
+    size = len(surface.start)
+    crowded = np.bincount(found.problem[found.maxima.settled], minlength=size) >= _CROWD
+    if surface.discrete.any() or not crowded.any():
+        return np.zeros(size, bool)
+    elsewhere = surface.start + np.random.default_rng(1).standard_normal(surface.start.shape[1])
+    again = search(replace(surface, start=elsewhere), by_mass=False, seed=1)
+    gap = group_max(again.score, again.problem, size) - group_max(found.score, found.problem, size)
+    return crowded & (np.abs(gap) > _SAME_HEIGHT)
 
 
 def _usable(surface: Surface, maxima: Maxima) -> Array:

@@ -68,13 +68,13 @@ class RankedMaxima(Rows):
 
 
 @np.errstate(all="ignore")
-def search(surface: Surface, *, by_mass: bool, hints: Starts | None = None) -> RankedMaxima:
+def search(surface: Surface, *, by_mass: bool, hints: Starts | None = None, seed: int = 0) -> RankedMaxima:
     """Climb from scattered starts, then from whatever scans and reflections of the maxima suggest.
 
     A problem that has no point of positive density has no maximum. ``hints`` are further starts and their problems.
     """
     size, dim = surface.start.shape
-    rng, everyone = np.random.default_rng(0), np.arange(size)
+    rng, everyone = np.random.default_rng(seed), np.arange(size)
     # Each Newton step costs about this; large problems get fewer starts.
     effort = int(np.clip(3e6 / (dim * (surface.cost + dim**2)), 1, 8))
     offsets = rng.standard_normal((effort, dim)) * np.resize([1.0, 2.0, 5.0, 10.0], (effort, 1))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import ndimage
 
 from bayespe.numbers import EPSILON, Array, Numbers, Status
 from bayespe.numerics.line import Line, along, finite_or, group_max, leader_of, leaders, log_jacobian, padded, spans
@@ -17,6 +18,10 @@ _VALLEY = 1e-6
 _POLE_RISE = 1e-3
 #: Equal peaks closer than this part of their width are one peak, found twice.
 _SAME_PEAK = 0.01
+#: Noise turns at six of nine points, and a wave that the grid follows at three or fewer. Smaller swings are rounding.
+_TURNS, _WINDOW, _SWING = 4, 9, 0.5
+#: A rough curve is scanned at up to this many points for each unit of its line's density.
+_MOST_POINTS = 4096
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -37,10 +42,39 @@ def noise(value: Array) -> Array:
     return 1e-10 + 1e-13 * np.abs(finite_or(value, 0))
 
 
+def _resolved(line: Line) -> tuple[Array, Array]:
+    """The line's grid and the values there, with its steps halved wherever the curve is rough, as for a frequency."""
+    rows, grid = np.arange(len(line))[:, None], line.grid()
+    values = line(grid, rows)
+    while not line.costly and line.density and (rough := _rough_steps(values)).any():
+        middles = line.clip((grid[:, 1:] + grid[:, :-1]) / 2, rows)
+        rough &= (middles > grid[:, :-1]) & (middles < grid[:, 1:])
+        rough &= (~np.isnan(grid)).sum(axis=1, keepdims=True) < _MOST_POINTS * line.density
+        if not rough.any():
+            break
+        fresh = padded(middles[rough], np.nonzero(rough)[0], len(line))
+        grid, values = np.hstack([grid, fresh]), np.hstack([values, line(fresh, rows)])
+        order = np.argsort(grid, axis=1)[:, : (~np.isnan(grid)).sum(axis=1).max()]
+        grid, values = grid[rows, order], values[rows, order]
+    return grid, values
+
+
+def _rough_steps(values: Array) -> Array:
+    """The steps around which the curve turns at most of the points, so that a peak may well lie between two of them."""
+    step = np.diff(finite_or(values, np.nan), axis=1)
+    turns = (step[:, 1:] * step[:, :-1] < 0) & (np.maximum(np.abs(step[:, 1:]), np.abs(step[:, :-1])) > _SWING)
+    if turns.sum(axis=1).max(initial=0) < _TURNS:
+        return np.zeros(step.shape, bool)
+    rough = ndimage.convolve1d(np.pad(turns, ((0, 0), (1, 1))) * 1, np.ones(_WINDOW, int), mode="constant") >= _TURNS
+    crest, trough = ndimage.maximum_filter1d(values, _WINDOW), ndimage.minimum_filter1d(values, _WINDOW)
+    # The ripples say nothing of how high a peak among them is. Only where they all sink, as the prior does, is none.
+    rough &= crest > np.where(rough, trough, -np.inf).max(axis=1, keepdims=True) - NEGLIGIBLE
+    return ndimage.maximum_filter1d(rough, _WINDOW)[:, 1:]
+
+
 def scan(line: Line, most: int) -> Brackets:
     """The highest local maxima on the line's grid."""
-    grid = line.grid()
-    values = line(grid, np.arange(len(line))[:, None])
+    grid, values = _resolved(line)
     last = (~np.isnan(grid)).sum(axis=1) - 1
     walled = np.pad(values, ((0, 0), (1, 1)), constant_values=-np.inf)
     step = np.diff(walled, axis=1)
