@@ -116,6 +116,19 @@ assert abs(bpe.fit(gamma_poisson.model(y=[3] * n), seed=1).mean()["rate"] - (2 +
     assert start("fresh", "7").wait() == 0
 
 
+def test_a_seed_gives_the_same_draws_once_the_code_is_cached(tmp_path):
+    code = """
+import bayespe as bpe, numpy as np, pymc as pm
+x = np.random.default_rng(0).lognormal(size=(46, 7))
+with pm.Model():
+    pm.Normal("y", x @ pm.Flat("b", shape=7), pm.HalfFlat("s"), observed=300 * np.sin(np.arange(46)) + x.sum(1))
+    print(bpe.fit(seed=3, draws=100, progress=False).idata.posterior["s"].values.tobytes().hex())
+"""
+    env = os.environ | {"BAYESPE_CACHE": str(tmp_path)}
+    fresh, cached = (subprocess.check_output([sys.executable, "-c", code], env=env) for _ in range(2))
+    assert fresh == cached
+
+
 def test_the_cache_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setenv("BAYESPE_CACHE", str(tmp_path))
     monkeypatch.setattr(cache, "MOST_ENTRIES", 3)

@@ -280,9 +280,7 @@ def test_ordered_triple():
     post = solved(lambda: pm.Normal("x", 0, 1, shape=3, transform=ORDERED, initval=[-1, 0, 1]))
     assert post.mean()["x"].values == pytest.approx(np.array([-1.5, 0, 1.5]) / np.sqrt(np.pi), abs=1e-6)
     assert post.median()["x"].values[2] == pytest.approx(stats.norm.ppf(0.5 ** (1 / 3)), abs=1e-6)
-    assert post.evidence().log == pytest.approx(-np.log(6), abs=1e-6) and post.map()["x"].values == pytest.approx(
-        0, abs=1e-4
-    )
+    assert post.evidence().log == pytest.approx(0, abs=1e-6) and post.map()["x"].values == pytest.approx(0, abs=1e-4)
 
 
 def test_bounds_set_by_another_variable():

@@ -16,7 +16,7 @@ from bayespe.numbers import Array
 #: A longer vector is a layer, whose elements the search does not take one by one.
 LONGEST = 64
 _PRIOR_DRAWS, _QUANTILES = 4096, 256
-_LINEAR = {"add", "sub", "neg", "mul", "truediv", "cast", "second", "Check", "Dot", "Sum", "CumOp", *MOVES}
+_LINEAR = {"add", "sub", "neg", "mul", "truediv", "cast", "switch", "second", "Check", "Dot", "Sum", "CumOp", *MOVES}
 _MONOTONE = {"exp", "expm1", "log", "log1p", "sqrt", "sigmoid", "softplus", "tanh", "erf", "erfc", "Softmax"}
 _MONOTONE_IF_POSITIVE = {"pow", "sqr", "abs", "sign", "reciprocal"}
 

@@ -22,7 +22,8 @@ def evidence(source: Source, potentials: Potentials = None) -> Evidence:
         if potentials is not None:
             raise Unavailable("potentials= needs the model, which this posterior does not have. Fit the model again.")
         return source.evidence()
-    log_mass, error = _prior_mass(prior_of(source.exact.spec, potentials))
+    prior = prior_of(source.exact.spec, potentials)
+    log_mass, error = _prior_mass(prior, has_data=prior.factors != source.exact.spec.factors)
     whole = source.evidence()
     return Evidence(whole.log - log_mass, float(np.hypot(whole.error, error)), whole.method)
 
@@ -38,11 +39,13 @@ def evidences(sources: Sequence[Source], potentials: Potentials) -> list[Evidenc
     return [evidence(source, own or None) for source, own in zip(sources, roles, strict=True)]
 
 
-def _prior_mass(prior: Spec) -> tuple[float, float]:
+def _prior_mass(prior: Spec, has_data: bool) -> tuple[float, float]:
     """The log integral of the prior, and its error. What has a known mass is integrated out, children first."""
     log, left = 0.0, list(prior.factors)
     for factor in reversed(prior.factors):
-        if _has_known_mass(prior, factor) and not any(factor.name in f.logp.free for f in left if f is not factor):
+        if _has_known_mass(prior, factor, has_data) and not any(
+            factor.name in f.logp.free for f in left if f is not factor
+        ):
             left.remove(factor)
             if prior.parameters[factor.name].constraint == "ordered":
                 length = prior.shape(factor.name)[-1]
@@ -63,8 +66,8 @@ def _prior_mass(prior: Spec) -> tuple[float, float]:
     return log + rest.log, rest.error
 
 
-def _has_known_mass(prior: Spec, factor: Factor) -> bool:
-    """A user's own density is integrated too, where that is a matter of one dimension."""
+def _has_known_mass(prior: Spec, factor: Factor, has_data: bool) -> bool:
+    """A user's own density of a scalar is integrated too, unless with no data it stands for a whole posterior."""
     family = factor.distribution.family
-    own = family == "CustomDist" and factor.variables == {factor.name} and not factor.support_rank
+    own = has_data and family == "CustomDist" and factor.variables == {factor.name} and not factor.support_rank
     return factor.role == "prior" and family not in ("Flat", "HalfFlat") and not own and not is_cut(prior, factor.name)

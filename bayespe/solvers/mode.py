@@ -38,9 +38,9 @@ def start_point(spec: Spec) -> Points:
 def component_centres(spec: Spec) -> Points:
     """Starts at which the mixture priors are at the centres of their first components, their second, and so on."""
     centres = {}
-    for name, parameter in spec.parameters.items():
-        if len(parameter.centres) > 1 and spec.batch == 1:
-            rank, shape = spec.prior(name).support_rank, spec.shape(name)
+    for prior in (factor for factor in spec.factors if factor.role == "prior"):
+        if len((parameter := spec.parameters[prior.name]).centres) > 1 and spec.batch == 1:
+            name, rank, shape = prior.name, prior.support_rank, spec.shape(prior.name)
             parts = [spec.evaluate(centre)[..., 0] for centre in parameter.centres[1:]]
             parts = parts if len(parts) > 1 else list(np.moveaxis(parts[0], -1 - rank, 0))
             centres[name] = np.stack([np.broadcast_to(part, shape).ravel() for part in parts[:_MOST_CENTRES]], axis=1)
