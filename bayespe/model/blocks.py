@@ -132,7 +132,7 @@ class Tracer:
     """Labels each array element with one coordinate that it depends on, and joins coordinates that meet."""
 
     def __init__(self, spec: Spec, block: Block) -> None:
-        self.evaluate = spec.evaluate
+        self.evaluate, self.names = spec.evaluate, frozenset(block.names)
         self.edges: tuple[list[Array], list[Array]] = ([], [])
         self.labels: dict[Node, Array] = {}
         first = 0
@@ -147,6 +147,8 @@ class Tracer:
         return [self.labels[term] for term in terms]
 
     def _label(self, node: Node) -> Array:
+        if not node.free & self.names:  # Other variables are held fixed, at any value.
+            return np.full(1, -1)
         labels = [self.labels[arg] for arg in node.args if arg.free]
         if node.elementwise:
             return reduce(self._join, labels)
@@ -161,10 +163,22 @@ class Tracer:
             if not any(arg.free for arg in node.args[count:]) and all(x.shape[-1] == 1 for x in rest):
                 moved = [self.labels.get(arg, np.full((*self.evaluate.shape(arg), 1), -1)) for arg in node.args[:count]]
                 return implementation(replace(node, dtype="int64"))(*moved, *rest)
-        if node.kind == "SearchsortedOp" and not node.args[0].free:
-            return labels[0]
-        if node.kind == "AdvancedSubtensor" and not node.args[0].free and node.args[0].ndim == len(node.args) - 1:
-            return reduce(self._join, labels)
+        table_is_known = not node.args[0].free or labels[0].max(initial=-1) < 0
+        others = [self.labels[arg] for arg in node.args[1:] if arg.free]
+        if node.kind == "SearchsortedOp" and table_is_known and others:
+            return others[0]
+        if (
+            node.kind == "AdvancedSubtensor"
+            and table_is_known
+            and others
+            and all(type(x) is int for x in node.op.idx_list)
+        ):
+            picked = reduce(self._join, others)  # The table's further axes follow those of the indices.
+            further = node.args[0].ndim - len(node.op.idx_list)
+            return picked.reshape(*picked.shape[:-1], *[1] * (further + 1))
+        if node.kind == "SolveTriangular" and node.ndim > 1 and getattr(node.op, "core_op", node.op).b_ndim == 1:
+            cores = [(arg, (arg.ndim - 2, arg.ndim - 1)[place:]) for place, arg in enumerate(node.args) if arg.free]
+            return reduce(self._join, [self._collapse(self.labels[arg], axes) for arg, axes in cores])[..., None, :]
         return reduce(self._join, map(self._collapse, labels))
 
     def _join(self, a: Array, b: Array) -> Array:
