@@ -1,6 +1,6 @@
 """The parameters along which a density may have modes that lie far apart, such as a position or a frequency."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -21,7 +21,7 @@ _MONOTONE = {"exp", "expm1", "log", "log1p", "sqrt", "sigmoid", "softplus", "tan
 _MONOTONE_IF_POSITIVE = {"pow", "sqr", "abs", "sign", "reciprocal"}
 
 
-def nonlinear_variables(spec: Spec, factors: Iterable[Factor]) -> set[str]:
+def nonlinear_variables(spec: Spec, factors: Sequence[Factor]) -> set[str]:
     """Those that reach a distribution other than through a linear predictor and a monotone link."""
     positive = [name for name, p in spec.parameters.items() if any((spec.evaluate(x) >= 0).all() for x in p.lower)]
 
@@ -35,8 +35,9 @@ def nonlinear_variables(spec: Spec, factors: Iterable[Factor]) -> set[str]:
             node = free[0]
         return node
 
-    roots = [x for f in factors for x in ([f.logp] if f.role == "potential" else f.arguments) if x.free]
-    names: set[str] = set()
+    plain = [factor for factor in factors if factor.nonlinear is None]
+    roots = [x for f in plain for x in ([f.logp] if f.role == "potential" else f.arguments) if x.free]
+    names = {name for factor in factors for name in factor.nonlinear or ()}
     for node in varying(map(predictor, roots)):
         if node.args and node.kind not in _LINEAR:
             # A monotone function of a parameter by itself only renames it. One for each row is a curve.

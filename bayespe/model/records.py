@@ -74,6 +74,8 @@ class Factor:
     #: Which observations count, where some are missing.
     present: Array | None = None
     forward: Forward | None = None
+    #: For an integral of other factors, whose graph no longer shows it: the variables that entered those non-linearly.
+    nonlinear: frozenset[str] | None = None
 
     @property
     def arguments(self) -> list[Node]:

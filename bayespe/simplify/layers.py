@@ -8,6 +8,7 @@ import numpy as np
 from bayespe.graph.nodes import constant
 from bayespe.laws.joint import Points
 from bayespe.layers.layer import Layer, count_of
+from bayespe.model.nonlinear import nonlinear_variables
 from bayespe.model.problem import Problem
 from bayespe.model.records import Distribution, Factor
 from bayespe.simplify.step import Simplified
@@ -17,7 +18,12 @@ def without_layers(problem: Problem, layers: Sequence[Layer], *, compiled: bool)
     """``compiled`` asks for densities that a sampler can use, and not for those that NumPy evaluates best."""
     absorbed = {factor for layer in layers for factor in layer.factors}
     integrals = [
-        Factor(name=layer.names[0], role="potential", logp=layer.graph if compiled else layer.log_marginal)
+        Factor(
+            name=layer.names[0],
+            role="potential",
+            logp=layer.graph if compiled else layer.log_marginal,
+            nonlinear=frozenset(nonlinear_variables(problem.spec, layer.factors)),
+        )
         for layer in layers
     ]
     gone = {name for layer in layers for name in layer.names}
