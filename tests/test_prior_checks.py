@@ -109,7 +109,7 @@ def test_conflict_at_the_top_of_a_hierarchy():
         pm.Normal("y", a[group], pm.Exponential("sigma", 1), observed=y)
 
     for data, culprits in [({}, []), ({"t": 0.1}, ["tau"])]:
-        table = bpe.fit(build(declare), data=data, seed=1, progress=False).conflict().table
+        table = bpe.exact(build(declare), data=data).conflict().table
         assert list(table.index[table["p_value"] < 0.01]) == culprits
 
 
