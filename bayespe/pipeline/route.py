@@ -98,9 +98,12 @@ def judged(exact: Solution | None, draws: Draws) -> Fit:
     rest = [name for block, _ in exact.unsolved for name in block.names] if exact else list(draws.points)
     validated = validation is None or (verdict == "passed" and found.trusted(solved))
     trusted = not rest or (found.trusted(rest) and verdict != "failed")
+    draws = replace(draws, mirrored=False) if verdict == "failed" and draws.mirrored else draws
     source: Source = SampledSource(draws, exact, validated=validated, trusted=trusted)
     cause = "The draws fail against the model" if verdict == "failed" else "The chains cannot be trusted"
     notes = [] if trusted else [f"{cause}, so estimates that rest on them are withheld: {', '.join(rest)}."]
+    if draws.mirrored and not trusted:
+        notes.append("The modes differ only by labels, so quantities that ignore the labels are still reported.")
     if draws.method == "given" and (verdict == "failed" or (solved and found.worst()[0] >= WORST_R_HAT)):
         # They may be draws of another model or other data, of which the exact posterior says nothing.
         source = SampledSource(draws, exact, validated=False, trusted=False, disowned=True)
