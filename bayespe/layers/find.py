@@ -20,7 +20,8 @@ def hierarchical(spec: Spec) -> set[str]:
     in_data = frozenset().union(*(node.free for node in data))
     used = in_data.union(*(f.logp.free - {f.name} for f in spec.factors if f.role == "prior"))
     vectors = {name for name in used if spec.size(name) > 1}
-    found = {name for name in vectors if spec.prior(name).logp.free - {name} - in_data}
+    beside = {name: frozenset().union({name}, *(node.free for node in data if name in node.free)) for name in vectors}
+    found = {name for name in vectors if spec.prior(name).logp.free - beside[name]}
     standard = {name for name in vectors - found if spec.prior(name).distribution.family in _STANDARDISED}
     for node in varying(factor.logp for factor in spec.factors):
         if node.kind in ("mul", "Dot", "truediv") and node.free & standard:

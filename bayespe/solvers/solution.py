@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property, partial, reduce
 
 import numpy as np
 
@@ -180,18 +180,20 @@ def _with_block(exact: Solution, block: Block) -> Solution:
 def _integrated(exact: Solution, block: Block) -> Joint:
     """By plain quadrature where the block is small, and otherwise with its layers integrated out."""
     short, block, effort = exact.short().problem, exact.shortened(block), exact.effort
-    try:
-        return integrate(short.spec, short.support, block, effort)
-    except NoExactPosterior as error:
-        # Fixed effects alone are left to a sampler that is going to run anyway.
-        discrete = any(short.spec.parameters[name].discrete for name in block.names)
-        wanted = effort.dimensions == MOST_DIMENSIONS or discrete or exact.hierarchical.intersection(block.names)
-        if not (wanted and effort.dimensions) or exact.spec.batch > 1:
-            raise
+    routes = [partial(integrate, short.spec, short.support, block, effort)]
+    discrete = sum(short.spec.parameters[name].discrete for name in block.names)
+    # Fixed effects alone are left to a sampler that is going to run anyway.
+    wanted = effort.dimensions == MOST_DIMENSIONS or discrete or exact.hierarchical.intersection(block.names)
+    if wanted and effort.dimensions and exact.spec.batch == 1:
+        # Nested quadrature is slow over a discrete variable and two others, which a lattice takes in its stride.
+        routes.insert(0 if discrete and len(block.names) > 2 else 1, partial(solve_layered, short, block, effort))
+    reasons = []
+    for route in routes:
         try:
-            return solve_layered(short, block, effort)
-        except NoExactPosterior as second:
-            raise NoExactPosterior(f"{error}; {second}") from None
+            return route()
+        except NoExactPosterior as error:
+            reasons.append(str(error))
+    raise NoExactPosterior("; ".join(reasons))
 
 
 def _without_leaves(exact: Solution, block: Block) -> Solution | None:
