@@ -17,10 +17,12 @@ from bayespe.numbers import Array
 from bayespe.sampling.draws import Gradients
 from bayespe.validation.conditionals import window_scores
 from bayespe.validation.moments import Checks, zero_mean
-from bayespe.validation.terms import FARTHEST, centre_and_scale, own_checks, pair_checks
+from bayespe.validation.terms import centre_and_scale, own_checks, pair_checks
 
 #: The regressions take at most so many coordinates, and need so many effective draws for each.
 _MOST_REGRESSORS, _DRAWS_PER_REGRESSOR = 100, 10
+#: Standard scores are cut here, so that a few far draws do not decide a regression.
+_FARTHEST = 4.0
 #: Where one draw holds this share of a gradient's sum of squares, its mean can hide any fault.
 _DOMINANT = 0.25
 #: The points and spacing of the windows of a second try, which lose little power, and how many failures get one.
@@ -46,7 +48,7 @@ class GradientTests:
         """For each half, a row for each leading coordinate: how far the others follow it."""
         found = []
         for half in self.halves[::-1]:
-            z = self.z[: self.count, :, half].reshape(self.count, -1).clip(-FARTHEST, FARTHEST)
+            z = self.z[: self.count, :, half].reshape(self.count, -1).clip(-_FARTHEST, _FARTHEST)
             covariance = np.atleast_2d(np.cov(z)) + 1e-12 * np.eye(self.count)
             found.append(covariance / np.diag(covariance)[:, None])
         return found

@@ -4,13 +4,13 @@ Arrays have the shape (coordinate, chain, draw). Every term is positive where dr
 """
 
 import numpy as np
+from scipy import special
 
 from bayespe.numbers import Array
 from bayespe.validation.moments import Checks, spaced, zero_mean
 
-#: Standard scores are cut here wherever a few far draws must not decide a variance.
-FARTHEST = 4.0
 _MOST_PAIRS = 12
+_KNOTS = np.linspace(-3.3, 3.3, 12)
 
 
 def centre_and_scale(x: Array) -> tuple[Array, Array]:
@@ -27,15 +27,22 @@ def standard_scores(x: Array) -> Array:
     return (x - centre) / scale
 
 
+def _normal_scores(x: Array) -> Array:
+    """Nearly those of the ranks, at a fraction of the cost."""
+    knots = np.sort(x, axis=1)[:, (special.ndtr(_KNOTS) * x.shape[1]).astype(int)]
+    return np.array([np.interp(row, own, _KNOTS) for row, own in zip(x, knots, strict=True)])
+
+
 def own_checks(
     kinds: tuple[str, str], coordinates: Array, z: Array, location: Array, spread: Array, pull: Array | None = None
 ) -> Checks:
-    """Faults are sized as tilts along ``z`` or its square, in which all else follows the coordinate.
+    """Faults are sized as tilts along the Normal scores of ``z`` or their square, in which all else follows the coordinate.
 
     Moving or stretching the coordinate alone is easier to see. Given minus its gradient, ``pull``, the fault that was
     seen is sized as the smaller of the two.
     """
-    z, found = z.reshape(len(z), -1).clip(-FARTHEST, FARTHEST), []
+    plain, found = z.reshape(len(z), -1), []
+    z = _normal_scores(plain)
     z, count = z - z.mean(axis=1, keepdims=True), z.shape[1]
     variance = np.vecdot(z, z) / count
     square = z * z - variance[:, None]
@@ -45,8 +52,8 @@ def own_checks(
         fault = move * count / np.abs(np.vecdot(flat, tilt))
         least = fault = np.where(fault > 0, fault, np.inf)
         if pull is not None:
-            alone = count / np.abs(np.vecdot(flat, pull.reshape(z.shape) * z**power - power))
-            least = np.fmin(fault, alone if power else alone / move)
+            alone = count / np.abs(np.vecdot(flat, pull.reshape(z.shape) * plain**power - power))
+            least = np.fmin(fault, alone)
         found.append(Checks.of(kind, coordinates, mean * least, 0, p, unit=error * fault))
     return Checks.join(found)
 
