@@ -24,10 +24,12 @@ _POINTS, _SPACING = 4, 1.5
 #: A discrete element with no more values than this has them all in one window.
 _SHORT_RANGE = 8
 #: Fewer draws than the first show nothing. Elements that share terms are left out to give the others the second.
-_FEWEST_DRAWS, _ENOUGH_DRAWS = 100, 1000
+_FEWEST_DRAWS, _ENOUGH_DRAWS = 100, 500
 #: What the tests of one element at one draw cost beside the density, in array elements.
 _OVERHEAD = 150
-_PILOT_DRAWS, _MOST_PARTNERS = 16, 32
+_PILOT_DRAWS = 16
+#: The coordinates on which a conditional's dependence is tested: of each variable, and in all.
+_PARTNERS_EACH, _MOST_PARTNERS = 4, 32
 
 #: The log density after each coordinate has moved by so much at each draw.
 type Height = Callable[[Array], Array]
@@ -45,10 +47,10 @@ def window_scores(height: Height, offset: Array, step: Array, points: int, rng: 
 
 def conditional_checks(space: Unconstrained, u: Array, names: Collection[str], budget: float) -> Checks:
     """Of some variables, for u of shape (coordinate, chain, draw), within a budget of array elements."""
-    spec, rng = _as_spec(space), np.random.default_rng(0)
-    lines = [line for name in names for line in _Conditionals.of(space, spec, name, u)]
-    everything = np.arange(space.dim)
-    partners = np.concatenate([everything[at][spaced(at.stop - at.start, 4)] for at in space.places.values()])
+    spec, rng, usable = _as_spec(space), np.random.default_rng(0), _usable(space, u)
+    lines = [line for name in names for line in _Conditionals.of(space, spec, name)]
+    partners = np.concatenate([at.start + spaced(at.stop - at.start, _PARTNERS_EACH) for at in space.places.values()])
+    partners = partners[usable[partners]]
     partners, found = partners[spaced(len(partners), _MOST_PARTNERS)], []
     for done, line in enumerate(sorted(lines, key=lambda line: line.cost * line.coordinates.shape[1])):
         affordable, (chains, length) = budget / (len(lines) - done) / line.cost, u.shape[1:]
@@ -59,14 +61,24 @@ def conditional_checks(space: Unconstrained, u: Array, names: Collection[str], b
         budget -= line.cost * len(columns) * len(kept) * chains
         draws, tested = u[..., kept], line.coordinates[:, columns].T.ravel()
         z = np.concatenate([line.scores(column, draws, rng) for column in columns])
-        tested, z = tested[usable := line.usable[tested]], z[usable]
+        tested, z = tested[usable[tested]], z[usable[tested]]
         if len(tested):
             own = own_checks(("high", "wide"), tested, standard_scores(draws[tested]), z, z * z - 1)
-            found += [own, pair_checks(tested, z, partners, np.nan_to_num(standard_scores(draws[partners])))]
+            found += [own, pair_checks(tested, z, partners, standard_scores(draws[partners]))]
         if len(tested) > 2:
             mean, _, p = zero_mean(np.stack([z.mean(axis=0), (z * z).mean(axis=0) - 1]))
             found.append(Checks.of(["all high", "all wide"], tested[0], mean, 0, p))
     return Checks.join(found)
+
+
+def _usable(space: Unconstrained, u: Array) -> Array:
+    """Not a coordinate with a draw that was rounded onto its bound, nor the count that only makes up a fixed total."""
+    usable = np.isfinite(u).all(axis=(1, 2))
+    for name, parameter in space.spec.parameters.items():
+        if parameter.discrete and space.leaves[name] is not parameter.node:
+            first = np.nan_to_num(u[:, :1, 0].T)
+            usable[space.places[name]] &= (space.constrain(first + 1)[name] > space.constrain(first)[name])[:, 0]
+    return usable
 
 
 def _as_spec(space: Unconstrained) -> Spec:
@@ -81,8 +93,8 @@ def _as_spec(space: Unconstrained) -> Spec:
 class _Conditionals:
     """Groups of one variable's coordinates that share no term, so that one of each group can move at the same time."""
 
-    def __init__(self, space: Unconstrained, spec: Spec, name: str, groups: Groups, usable: Array) -> None:
-        self.space, self.name, self.elements, self.usable = space, name, groups.elements, usable
+    def __init__(self, space: Unconstrained, spec: Spec, name: str, groups: Groups) -> None:
+        self.space, self.name, self.elements = space, name, groups.elements
         #: A row for each group.
         self.coordinates = space.places[name].start + groups.elements
         self.program = spec.program([term for term, _ in groups.terms])
@@ -100,16 +112,11 @@ class _Conditionals:
         self.cost = self.points * self.program.cost + _OVERHEAD * len(groups.elements)
 
     @classmethod
-    def of(cls, space: Unconstrained, spec: Spec, name: str, u: Array) -> Iterator["_Conditionals"]:
+    def of(cls, space: Unconstrained, spec: Spec, name: str) -> Iterator["_Conditionals"]:
         leaf, place = space.leaves[name].payload, space.places[name]
-        # Rounding can put a draw on its bound, where it has no coordinate.
-        usable = np.isfinite(u).all(axis=(1, 2))
-        if space.spec.parameters[name].discrete and leaf != name:  # One count only makes up the total.
-            first = np.nan_to_num(u[:, :1, 0].T)
-            usable[place] &= (space.constrain(first + 1)[name] > space.constrain(first)[name])[:, 0]
         block = Block((leaf,), tuple(factor for factor in spec.factors if leaf in factor.logp.free))
         if place.stop > place.start:
-            yield from (cls(space, spec, name, groups, usable) for groups in find_groups(spec, block))
+            yield from (cls(space, spec, name, groups) for groups in find_groups(spec, block))
 
     def scores(self, column: int, u: Array, rng: np.random.Generator) -> Array:
         x, step = u[self.coordinates[:, column]], np.ones((len(self.elements), 1, 1))

@@ -65,9 +65,7 @@ class Validation:
     @property
     def detail(self) -> str:
         """The main findings or, after a pass, the smallest fault that would have shown."""
-        reach = (
-            f"a shift of {self.detectable_shift:.2g} sd or an sd off by {100 * self.detectable_scale:.2g}% would show"
-        )
+        reach = f"a shift of {self.detectable_shift:.2g} sd or an sd off by {float(f'{100 * self.detectable_scale:.2g}'):g}% would show"
         if np.isnan(self.detectable_scale):
             reach = f"a shift of {self.detectable_shift:.2g} sd would show"
         if np.isnan(self.detectable_shift):

@@ -15,7 +15,7 @@ _KNOTS = np.linspace(-3.3, 3.3, 12)
 
 def centre_and_scale(x: Array) -> tuple[Array, Array]:
     """The median, and an sd that heavy tails do not inflate, ready to broadcast."""
-    flat = x.reshape(len(x), -1)
+    flat = x.reshape(len(x), np.prod(x.shape[1:]))
     ordered = np.sort(flat[:, spaced(flat.shape[1], 500)], axis=1)
     low, centre, high = ordered[:, (np.array([0.16, 0.5, 0.84]) * ordered.shape[1]).astype(int)].T
     scale = np.where(high > low, (high - low) / 2, ordered.std(axis=1))
@@ -63,11 +63,11 @@ def pair_checks(coordinates: Array, location: Array, partners: Array, z: Array) 
 
     Only the pairs that look worst are tested, and their p-values allow for that choice.
     """
-    flat, bounded = location.reshape(len(location), -1), np.tanh(z / 2).reshape(len(z), -1)
     distinct = coordinates[:, None] != partners
-    crude = np.nan_to_num(np.abs(flat @ bounded.T) / np.sqrt(flat**2 @ bounded.T**2)) * distinct
     if not (count := min(_MOST_PAIRS, distinct.sum())):
         return Checks.join([])
+    flat, bounded = location.reshape(len(location), -1), np.tanh(z / 2).reshape(len(z), -1)
+    crude = np.nan_to_num(np.abs(flat @ bounded.T) / np.sqrt(flat**2 @ bounded.T**2)) * distinct
     own, other = np.unravel_index(np.argpartition(distinct * -1.0 - crude, count - 1, axis=None)[:count], crude.shape)
     mean, _, p = zero_mean((flat[own] * bounded[other]).reshape(-1, *z.shape[1:]))
     return Checks.of("pair", coordinates[own], mean, 0, p * distinct.sum() / count, partners[other])

@@ -81,7 +81,8 @@ class _Trial:
         able = ~((self.ess < LEAST_ESS) | (self.r_hat >= _APART))
         counted = able[checks.element] & ((checks.other < 0) | able[checks.other])
         # An identity involves all the other variables, so any of them that mixes badly can spoil it.
-        counted[len(self.parts[EXACT].p) :] &= able[~self.is_exact].all()
+        identities = slice(len(self.parts[EXACT].p), None)
+        counted[identities] &= able[~self.is_exact].all() and counted[identities].all()
         self.adjusted = np.where(counted, np.fmin(checks.p * len(checks.p), 1), 1)
         self.own_p = np.ones(size)
         np.minimum.at(self.own_p, checks.element, self.adjusted)
