@@ -1,13 +1,14 @@
 """The false-alarm rate and the power of validate, and the verdicts on planted bugs and on the named samplers.
 
-uv run --all-extras python benchmarks/validation.py [alarms] [power] [bugs] [samplers] [--runs 400]
+uv run --all-extras python benchmarks/validation.py [identities] [alarms] [power] [bugs] [samplers] [--runs 400]
 """
 
 import argparse
 import sys
 import warnings
 from collections import Counter
-from functools import partial
+from functools import cache, partial
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +17,16 @@ from scipy import stats
 
 import bayespe as bpe
 from bayespe import catalogue
+from bayespe.model.read import read
+from bayespe.pipeline.route import judged
+from bayespe.sampling.request import Request
+from bayespe.sampling.run import sample
+from bayespe.solvers.quadrature import QUICK
+from bayespe.solvers.solution import solve
 from bayespe.validation.samplers.named import NAMED
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+import unsolved
 from oracles import build, correlated
 from planted import FAULTS, hmc
 
@@ -60,6 +68,10 @@ def alarms(runs):
         for name in ("gamma_exponential", "heavy_tails", "regression", "bioassay", "hundred_means")
     }
     cases |= {f"Metropolis, {name}": partial(metropolis, name, runs // 2) for name in ("beta_binomial", "normal_mean")}
+    count_alarms(cases)
+
+
+def count_alarms(cases):
     print("| Correct draws | Runs | Failed | Inconclusive | p < 0.05 |\n| --- | --- | --- | --- | --- |")
     total = Counter()
     for title, case in cases.items():
@@ -92,6 +104,56 @@ def power(runs):
         print(f"| {title} | 4 x {draws:,} | {found} of {runs} |", flush=True)
 
 
+@cache
+def unsolved_posterior(name):
+    """It stands for its model in validate, which then need not try again to solve it."""
+    declare, draw = unsolved.MODELS[name]
+    post = bpe.from_draws(draw(unsolved.chains(np.random.default_rng(0))), build(declare))
+    assert not any("exact posterior" in against for against in post.validation.tested.values())
+    return post
+
+
+def constructed(name, draw, correlations, runs):
+    rng = np.random.default_rng(list(name.encode()))
+    for _, rho in zip(range(runs), cycle(correlations)):
+        yield bpe.validate(draw(unsolved.chains(rng, rho)), unsolved_posterior(name))
+
+
+def first_runs(declare, runs):
+    """The verdicts on fit's own NUTS, before a failure would make it sample again."""
+    exact = solve(read(build(declare)), QUICK)
+    for seed in range(runs):
+        yield judged(exact, sample(exact, Request(seed=seed))).validation
+
+
+def mean_field(runs):
+    """PyMC's ADVI, which goes on for 100 more steps before each set of draws."""
+    model = build(unsolved.logistic_regression)
+    post, inference = bpe.fit(model, seed=0, progress=False), pm.ADVI(model=model, random_seed=0)
+    inference.fit(30_000, progressbar=False)
+    rng = np.random.default_rng(0)
+    for _ in range(runs):
+        inference.refine(100, progressbar=False)
+        mean, rho = (parameter.get_value() for parameter in inference.approx.params)
+        x = rng.normal(mean, np.logaddexp(0, rho), (4, 1000, 5))
+        yield bpe.validate({"a": x[..., 0], "b": x[..., 1:]}, post)
+
+
+def identities(runs):
+    """Models with no exact posterior. The last chains have one slow variable, with an ESS near 200."""
+    correlations = [-0.3, 0, 0.3, 0.6, [0.9] + [0.3] * 11]
+    cases = {
+        f"By construction, {name}": partial(constructed, name, draw, correlations, runs * 5 // 4)
+        for name, (_, draw) in unsolved.MODELS.items()
+    }
+    real = (unsolved.skewed, unsolved.funnel, unsolved.wall, unsolved.logistic_regression)
+    count_alarms(cases | {f"NUTS, {declare.__name__}": partial(first_runs, declare, runs // 4) for declare in real})
+    faults = {title: constructed(name, spoil, [0.3], runs // 2) for title, (name, spoil, _) in unsolved.FAULTS.items()}
+    print("| Fault | Found |\n| --- | --- |")
+    for title, found in (faults | {"mean-field ADVI": mean_field(runs // 2)}).items():
+        print(f"| {title} | {sum(one.verdict == 'failed' for one in found)} of {runs // 2} |", flush=True)
+
+
 def verdicts(samplers):
     print("\n| Sampler | Verdict | Models not passed |\n| --- | --- | --- |")
     for title, sampler in samplers.items():
@@ -107,13 +169,14 @@ def verdicts(samplers):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
-        "parts", nargs="*", default=["alarms", "power", "bugs", "samplers"], help="also the name of one sampler"
+        "parts", nargs="*", default=["identities", "alarms", "power", "bugs", "samplers"], help="or a sampler's name"
     )
     parser.add_argument("--runs", type=int, default=400)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     bugs = (None, "no accept step", "momentum not refreshed", "no Jacobian", "irreversible leapfrog")
     parts = {
+        "identities": lambda: identities(options.runs),
         "alarms": lambda: alarms(options.runs), "power": lambda: power(options.runs),
         "bugs": lambda: verdicts({f"small HMC, {bug or 'no bug'}": hmc(bug) for bug in bugs}),
         "samplers": lambda: verdicts({name: name for name in NAMED}),

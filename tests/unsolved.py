@@ -25,33 +25,39 @@ def _logistic(z):
 
 def skewed():
     a = pm.Gumbel("a", 0, 1)
-    b = pm.Logistic("b", 0.8 * a, 0.6)
-    pm.Gumbel("d", 0.5 * b, pm.Weibull("c", 3, pm.math.exp(0.1 * a)), shape=3)
+    b, c = pm.Logistic("b", 0.8 * a, 0.6), pm.Weibull("c", 3, pm.math.exp(0.1 * a))
+    pm.Logistic("f", 0.5 * pm.Gumbel("d", 0.5 * b, c) - pm.Laplace("e", c, 1), 1)
 
 
 def draw_skewed(z):
     a = _gumbel(z[..., 0])
     b, c = 0.8 * a + 0.6 * _logistic(z[..., 1]), np.exp(0.1 * a) * np.cbrt(-special.log_ndtr(-z[..., 2]))
-    return {"a": a, "b": b, "c": c, "d": 0.5 * b[..., None] + c[..., None] * _gumbel(z[..., 3:6])}
+    d, e = 0.5 * b + c * _gumbel(z[..., 3]), c - np.sign(z[..., 4]) * np.log(2 * special.ndtr(-np.abs(z[..., 4])))
+    return {"a": a, "b": b, "c": c, "d": d, "e": e, "f": 0.5 * d - e + _logistic(z[..., 5])}
 
 
 def funnel():
-    pm.Normal("theta", pm.Logistic("mu", 0, 1), pm.HalfNormal("tau", 2), shape=8)
+    tau = pm.HalfNormal("tau", 2)
+    pm.Normal("theta", sum(pm.Logistic(name) for name in "abc"), tau, shape=8)
 
 
 def draw_funnel(z):
-    mu, tau = _logistic(z[..., 0]), -2 * special.ndtri(special.ndtr(-z[..., 1]) / 2)
-    return {"mu": mu, "tau": tau, "theta": mu[..., None] + tau[..., None] * z[..., 2:10]}
+    tau, top = -2 * special.ndtri(special.ndtr(-z[..., 0]) / 2), _logistic(z[..., 1:4])
+    theta = top.sum(axis=-1, keepdims=True) + tau[..., None] * z[..., 4:]
+    return {"tau": tau, "theta": theta} | {name: top[..., i] for i, name in enumerate("abc")}
 
 
 def ridge():
-    pm.Logistic("x", pm.StudentT("level", nu=2), 0.05, shape=4)
+    x = pm.StudentT("level", nu=2)
+    for name in "abcd":
+        x = pm.Logistic(name, x, 0.05)
 
 
 def draw_ridge(z):
     u = special.ndtr(z[..., 0])
     level = (2 * u - 1) / np.sqrt(2 * u * (1 - u))
-    return {"level": level, "x": level[..., None] + 0.05 * _logistic(z[..., 1:5])}
+    x = level[..., None] + 0.05 * _logistic(z[..., 1:5]).cumsum(axis=-1)
+    return {"level": level} | {name: x[..., i] for i, name in enumerate("abcd")}
 
 
 def wall():
@@ -75,11 +81,19 @@ def draw_jump(z):
     return {"x": mean + z[..., 1:5] - z[..., 1:5].mean(axis=-1, keepdims=True)}
 
 
+def logistic_regression():
+    """A real posterior, with an intercept that is tied to the slopes. Its draws must come from a sampler."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(1, 1, (60, 4))
+    won = rng.random(60) < special.expit(X @ [1, 0, -1, 0.5])
+    pm.Bernoulli("y", logit_p=pm.Normal("a", 0, 3) + X @ pm.Normal("b", 0, 2, shape=4), observed=won)
+
+
 def labels():
     label = pm.Categorical("label", pm.Dirichlet("w", [1, 1, 1]), shape=3)
     rare = pm.Bernoulli("rare", 0.002)
     count = pm.Geometric("count", 0.2)
-    pm.Logistic("x", label + rare + 0.2 * count, 1)
+    pm.Logistic("x", label.sum() + rare + 0.2 * count, 1)
 
 
 def draw_labels(z):
@@ -87,7 +101,7 @@ def draw_labels(z):
     w /= w.sum(axis=-1, keepdims=True)
     label = (special.ndtr(z[..., 3:6, None]) > w.cumsum(axis=-1)[..., None, :2]).sum(axis=-1)
     rare, count = (special.ndtr(z[..., 6]) < 0.002) * 1, stats.geom(0.2).ppf(special.ndtr(z[..., 7]))
-    x = label + (rare + 0.2 * count)[..., None] + _logistic(z[..., 8:11])
+    x = label.sum(axis=-1) + rare + 0.2 * count + _logistic(z[..., 8])
     return {"w": w, "label": label, "rare": rare, "count": count, "x": x}
 
 
@@ -116,14 +130,14 @@ def untied(draws, name):
 
 def without_neck(z, share=0.1):
     z = z.copy()
-    z[..., 1] = special.ndtri(share + (1 - share) * special.ndtr(z[..., 1]))
+    z[..., 0] = special.ndtri(share + (1 - share) * special.ndtr(z[..., 0]))
     return draw_funnel(z)
 
 
 #: A model, a function from standard Normal chains to faulty draws, and a pattern that the first finding has.
 FAULTS = {
-    "a shift of 0.2 sd": ("skewed", lambda z: shifted(draw_skewed(z), "b"), "b .*too high"),
-    "an sd 12% too small": ("skewed", lambda z: narrowed(draw_skewed(z), "b"), "b .*too (small|narrow)"),
-    "lost dependence": ("skewed", lambda z: untied(draw_skewed(z), "c"), r"\b[cd]\b"),
+    "a shift of 0.2 sd": ("skewed", lambda z: shifted(draw_skewed(z), "b"), r"\bb .*too high"),
+    "an sd 12% too small": ("skewed", lambda z: narrowed(draw_skewed(z), "b"), r"\bb .*too (small|narrow)"),
+    "lost dependence": ("skewed", lambda z: untied(draw_skewed(z), "e"), r"\be\b"),
     "the lowest 10% of a funnel's scale cut off": ("funnel", without_neck, "tau .*too (high|small|narrow)"),
 }

@@ -52,7 +52,7 @@ class Identities:
         draws, spec = self.draws, self.exact.spec
         leaves = {factor.name for factor in self.exact.leaves}
         seen = draws.gradients.density.space.shapes if draws.gradients else spec.parameters
-        hidden = set(spec.parameters) - set(() if draws.method == "independent" else seen) - leaves
+        hidden = set(spec.parameters) - set(() if draws.method == "quadrature" else seen) - leaves
         above = {name for factor in spec.factors if factor.variables & hidden for name in factor.variables}
         return (above - leaves) | (leaves & set(self.elements))
 
