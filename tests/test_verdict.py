@@ -102,11 +102,13 @@ def test_a_label_that_should_vary_and_does_not_fails(rng):
 
 
 def test_counts_with_a_fixed_total(rng):
-    model = build(lambda: pm.Logistic("x", pm.Multinomial("k", 12, [0.2, 0.3, 0.1, 0.4])[0]))
+    def declare():
+        k = pm.Multinomial("k", 12, [0.2, 0.3, 0.1, 0.4])
+        pm.Logistic("x", k[0] + sum(pm.Logistic(name) for name in "abcd"))
 
     def verdict(chances):
-        k = rng.multinomial(12, chances, (4, 1000))
-        return bpe.validate({"k": k, "x": rng.logistic(k[..., 0])}, model).verdict
+        k, top = rng.multinomial(12, chances, (4, 1000)), {name: rng.logistic(size=(4, 1000)) for name in "abcd"}
+        return bpe.validate(top | {"k": k, "x": rng.logistic(k[..., 0] + sum(top.values()))}, build(declare)).verdict
 
     assert [verdict([0.2, 0.3, 0.1, 0.4]), verdict([0.2, 0.25, 0.15, 0.4])] == ["passed", "failed"]
 
@@ -156,6 +158,22 @@ def test_a_layer_that_the_sampler_never_saw_is_tested(noise, verdict, rng):
     found = judge(replace(draws, method="nuts", points=draws.points | {"layer": layer}), whole, 0.001)
     assert found.verdict == verdict and found.tested["layer"] == "exact conditionals"
     assert found.tested["f"] == "gradient identities and exact conditionals"
+
+
+def test_a_wrong_integral_is_caught_and_withheld(monkeypatch):
+    """The draws agree with the exact posterior, which is that of other data, and only the model's density tells."""
+
+    def model(y):
+        rate = pm.Gamma("rate", 2, 1, shape=2)
+        early = np.arange(12) < pm.DiscreteUniform("change", 1, 11)
+        pm.Poisson("y", pm.math.switch(early, rate[0], rate[1]), observed=y)
+
+    y = np.array([4, 5, 3, 6, 4, 1, 0, 2, 1, 0, 1, 1])
+    assert bpe.fit(build(lambda: model(y)), seed=1).validation.verdict == "passed"
+    other = solve(read(build(lambda: model(y + 1))))
+    monkeypatch.setattr(route, "solve", lambda spec, effort: replace(solve(spec, effort), solved=other.solved))
+    post = bpe.fit(build(lambda: model(y)), seed=1)
+    assert "too high" in post.validation.findings[0] and np.isnan(post.mean()["rate"]).all()
 
 
 def test_a_costly_law_has_some_of_its_elements_tested(rng):

@@ -47,6 +47,7 @@ def _teach_numba() -> None:
 
     @register_funcify_default_op_cache_key(GaussianIntegral)
     def funcify(op: Any, **options: Any) -> Any:
-        return numba_njit(
-            lambda f, entries, gain, starts, targets: integral(f, entries, gain, starts, targets)
-        ), version
+        def gaussian_integral(f: Any, entries: Any, gain: Any, starts: Any, targets: Any) -> Any:
+            return integral(f, entries, gain, starts, targets)
+
+        return numba_njit(gaussian_integral), version  # PyTensor writes the name into source, so no lambda will do.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from bayespe.numerics import chains
 from bayespe.sampling.diagnostics import WORST_R_HAT, Diagnostics
 from bayespe.sampling.draws import Draws
 from bayespe.sampling.request import Request, whole_seed
-from bayespe.sampling.run import APART, sample
+from bayespe.sampling.run import APART, independent_draws, sample
+from bayespe.solvers.layered import Layered
 from bayespe.solvers.quadrature import FULL, MOST_DIMENSIONS, SECOND_OPINION, Effort
 from bayespe.solvers.solution import Solution, solve, solve_harder
 from bayespe.validation.result import Validation
@@ -70,20 +72,19 @@ def run(
 
 
 def _sampled(exact: Solution, request: Request) -> Fit:
-    """Draws that fail, where no exact posterior can take their place, are made once more with new randomness."""
-    first = judged(exact, sample(exact, request))
-    if (failure := _failure(first)) is None:
-        return first
-    draws = sample(exact, replace(request, seed=whole_seed(np.random.default_rng([request.seed, 1]))))
-    if _failure(fit := judged(exact, draws)) and exact.effort.dimensions < MOST_DIMENSIONS:
-        fit = judged(solve_harder(exact, SECOND_OPINION), draws)
-    return replace(fit, notes=(f"A first run failed its validation ({failure}), and was replaced.", *fit.notes))
-
-
-def _failure(fit: Fit) -> str | None:
-    """The worst finding, if estimates were withheld for it."""
-    failed = fit.validation is not None and fit.validation.verdict == "failed"
-    return fit.validation.findings[0] if failed and fit.source.exact.unsolved else None  # type: ignore[union-attr]
+    """Draws that fail, where no exact posterior above doubt can take their place, are made once more."""
+    fit = judged(exact, sample(exact, request))
+    exact, first = cast("Solution", fit.source.exact), fit.validation
+    # A layer's integral serves both the sampler and the exact posterior, so a failure may be its own.
+    layered = any(isinstance(joint, Layered) for joint in exact.joints)
+    if first is None or first.verdict != "failed" or not (exact.unsolved or layered):
+        return fit
+    rng = np.random.default_rng([request.seed, 1])
+    again = replace(request, seed=whole_seed(rng))
+    fit = judged(exact, draws := sample(exact, again) if exact.unsolved else independent_draws(exact, again, rng))
+    if fit.validation and fit.validation.verdict == "failed" and exact.effort.dimensions < MOST_DIMENSIONS:
+        fit = judged(solve_harder(exact, SECOND_OPINION), draws) if exact.unsolved else fit
+    return replace(fit, notes=(f"A first run failed ({first.findings[0]}), and was replaced.", *fit.notes))
 
 
 def judged(exact: Solution | None, draws: Draws) -> Fit:
@@ -105,6 +106,9 @@ def judged(exact: Solution | None, draws: Draws) -> Fit:
         # They may be draws of another model or other data, of which the exact posterior says nothing.
         source = SampledSource(draws, exact, validated=False, trusted=False, disowned=True)
         notes = ["The draws disagree with the model or each other, so the estimates are withheld. Try bayespe.fit."]
+    elif draws.method == "quadrature" and verdict == "failed":
+        source = SampledSource(draws, exact, validated=False, trusted=False, disowned=True)
+        notes = ["Draws from the exact posterior fail against the model, so the estimates are withheld."]
     elif exact and not validated and not rest:
         source = ExactSource(exact)
         notes = ["The draws were not good enough, so the estimates come from the exact posterior."]

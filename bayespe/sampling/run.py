@@ -42,7 +42,7 @@ def sample(exact: Solution, request: Request, *, persist: bool = True) -> Draws:
             f"The trace would hold {size:.2g} numbers, and the limit is {LARGEST_TRACE:.0e}. Ask for fewer draws."
         )
     if not exact.unsolved and any(isinstance(joint, Layered) and joint.has_discrete_top for joint in exact.joints):
-        return _independent(exact, request, rng)
+        return independent_draws(exact, request, rng)
     try:
         draws = _tuned(exact, *prepared(exact), request, rng, persist)
     except NoGradient:
@@ -54,7 +54,7 @@ def sample(exact: Solution, request: Request, *, persist: bool = True) -> Draws:
     return draws
 
 
-def _independent(exact: Solution, request: Request, rng: np.random.Generator) -> Draws:
+def independent_draws(exact: Solution, request: Request, rng: np.random.Generator) -> Draws:
     shape = request.chains, request.draws
     points = exact.draws(request.chains * request.draws, rng)
     diagnostics = diagnose(points, shape, {}, constant={name: is_constant(x) for name, x in points.items()})

@@ -52,12 +52,14 @@ def conditional_checks(space: Unconstrained, u: Array, names: Collection[str], b
     partners = np.concatenate([at.start + spaced(at.stop - at.start, _PARTNERS_EACH) for at in space.places.values()])
     partners = partners[usable[partners]]
     partners, found = partners[spaced(len(partners), _MOST_PARTNERS)], []
+    (chains, length), whole = u.shape[1:], budget
+    fewest = min(length, max(4, _FEWEST_DRAWS // chains))
     for done, line in enumerate(sorted(lines, key=lambda line: line.cost * line.coordinates.shape[1])):
-        affordable, (chains, length) = budget / (len(lines) - done) / line.cost, u.shape[1:]
-        columns = spaced(line.coordinates.shape[1], max(1, int(affordable / min(_ENOUGH_DRAWS, chains * length))))
-        kept = spaced(length, int(affordable / len(columns) / chains))
-        if len(kept) < 4 or len(kept) * chains < min(_FEWEST_DRAWS, chains * length):
+        if line.cost * fewest * chains > whole or budget < -whole:
             continue
+        affordable = budget / (len(lines) - done) / line.cost
+        columns = spaced(line.coordinates.shape[1], max(1, int(affordable / min(_ENOUGH_DRAWS, chains * length))))
+        kept = spaced(length, max(fewest, int(affordable / len(columns) / chains)))
         budget -= line.cost * len(columns) * len(kept) * chains
         draws, tested = u[..., kept], line.coordinates[:, columns].T.ravel()
         z = np.concatenate([line.scores(column, draws, rng) for column in columns])
