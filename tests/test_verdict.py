@@ -8,6 +8,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from oracles import build
+from scipy import special
 from unsolved import FAULTS, MODELS, chains, draw_labels, draw_skewed, draw_wall, shifted, skewed
 
 import bayespe as bpe
@@ -164,9 +165,9 @@ def test_a_wrong_integral_is_caught_and_withheld(monkeypatch):
     """The draws agree with the exact posterior, which is that of other data, and only the model's density tells."""
 
     def model(y):
-        rate = pm.Gamma("rate", 2, 1, shape=2)
-        early = np.arange(12) < pm.DiscreteUniform("change", 1, 11)
-        pm.Poisson("y", pm.math.switch(early, rate[0], rate[1]), observed=y)
+        first, second = pm.DiscreteUniform("first", 1, 5), pm.DiscreteUniform("second", 6, 11)
+        rate, t = pm.Gamma("rate", 2, 1, shape=3), np.arange(12)
+        pm.Poisson("y", pm.math.switch(t < first, rate[0], pm.math.switch(t < second, rate[1], rate[2])), observed=y)
 
     y = np.array([4, 5, 3, 6, 4, 1, 0, 2, 1, 0, 1, 1])
     assert bpe.fit(build(lambda: model(y)), seed=1).validation.verdict == "passed"
@@ -181,5 +182,6 @@ def test_a_costly_law_has_some_of_its_elements_tested(rng):
     exact.laws["x"].costly, x = True, rng.normal(np.arange(100)[:, None, None], 1, (100, 4, 1000))
     found = judge({"x": x}, exact, 0.001)
     assert found.verdict == "passed" and found.tested == {"x": "the exact posterior (24 of 100 elements)"}
+    assert found.ranks["x[0]"][0] == pytest.approx(special.ndtr(x[0]).ravel(), abs=1e-9)
     x[99] += 0.3
     assert "x[99]" in judge({"x": x}, exact, 0.001).findings[0]

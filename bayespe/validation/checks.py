@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 
 import numpy as np
+from scipy import interpolate, special
 
 from bayespe.laws.density import Density, Scattered
 from bayespe.laws.families import NamedDensity
 from bayespe.numbers import Array
 from bayespe.numerics import chains
+from bayespe.numerics.line import to_real
 from bayespe.solvers.solution import Solution
 from bayespe.validation.moments import (
     TAIL_CAUTION,
@@ -26,6 +28,8 @@ MARGINAL_KINDS = ("location", "spread", "centre", "width", "skew", "peak", "lowe
 _MOST_PAIRS = 150
 #: So many elements are tested of a variable whose CDF is costly.
 _MOST_COSTLY = 24
+#: The knots of such a CDF, and the largest error that half of them may leave, in standard errors of a mean.
+_KNOTS, _INTERPOLATION_ERROR = 81, 0.5
 
 
 def testable(exact: Solution) -> dict[str, Density]:
@@ -40,8 +44,29 @@ def uniform(law: Density, x: Array, rng: np.random.Generator) -> Array:
     """The CDF at the draws of the tested elements; for a discrete variable, a random point of its step."""
     rows = tested_rows(law)
     x = x.reshape(law.size, -1)[rows] * 1.0
-    u = law.cdf(x, rows[:, None])
-    return u - rng.random(x.shape) * (u - law.cdf(x - 1, rows[:, None])) if law.discrete else u
+    u = _cdf(law, x, rows[:, None])
+    return u - rng.random(x.shape) * (u - _cdf(law, x - 1, rows[:, None])) if law.discrete else u
+
+
+def _cdf(law: Density, x: Array, rows: Array) -> Array:
+    """A costly one is computed at a few of the draws and interpolated, in each row where a few more bear that out."""
+    if not getattr(law, "costly", False):
+        return law.cdf(x, rows)
+    ordered, found = np.sort(x, axis=1), np.empty(x.shape)
+    ranks = np.unique(np.rint(special.ndtr([-np.inf, *np.linspace(-4, 4, _KNOTS), np.inf]) * (x.shape[1] - 1)))
+    for row, own, some, out in zip(rows, x, ordered[:, ranks.astype(int)], found, strict=True):
+        if not law.discrete:
+            lower, upper = (bound[row] for bound in law.bounds())
+            knots = np.unique(some)
+            places, z = to_real(knots, lower, upper), scores(law.cdf(knots, row))
+            if len(knots) > _KNOTS / 4 and np.isfinite(places + z).all() and (np.diff(places) > 0).all():
+                doubt = np.abs(interpolate.CubicSpline(places[::2], z[::2])(places) - z) * np.exp(-z * z / 4)
+                if doubt.max() < _INTERPOLATION_ERROR / np.sqrt(len(own)):
+                    out[:] = special.ndtr(interpolate.CubicSpline(places, z)(to_real(own, lower, upper)))
+                    continue
+        values, inverse = np.unique(own, return_inverse=True)
+        out[:] = law.cdf(values, row)[inverse]
+    return found
 
 
 def exact_checks(u: Array, exact: Solution, laws: Mapping[str, Density]) -> tuple[Checks, Array, Array]:

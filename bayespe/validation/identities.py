@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayespe.compile.unconstrained import Unconstrained
+from bayespe.laws.joint import Points
 from bayespe.numbers import Array
 from bayespe.sampling.draws import Draws
 from bayespe.solvers.solution import Solution
@@ -18,6 +19,8 @@ GRADIENTS, CONDITIONALS = "gradient identities", "exact conditionals"
 _BUDGET = 1e8
 #: Where there is no other test, they may take this many evaluations of the model a draw, as any sampler does.
 _EVALUATIONS = 6
+#: What it costs to unconstrain one number, which thins the draws of a large model, but not below so many a chain.
+_COORDINATE_COST, _FEWEST_KEPT = 100, 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,17 +38,23 @@ class Identities:
         tests = self._gradient_tests(unsolved)
         if tests is not None and (checks := tests.checks(alpha)) is not None:
             space, blind, alone = tests.gradients.density.space, tests.blind, False
-            found[GRADIENTS] = self._by_element(checks, space, np.moveaxis(tests.gradients.u, 2, 0))
+            found[GRADIENTS] = self._by_element(checks, space, np.moveaxis(tests.gradients.u, 2, 0), draws.points)
             wanted |= {name for name, at in space.places.items() if ((at.start <= blind) & (blind < at.stop)).any()}
         wanted |= set(unsolved if alone else ())
-        problem = exact.short().problem if wanted else exact.problem
-        if wanted:
-            space = Unconstrained(problem)
-            budget = max(_BUDGET, alone * _EVALUATIONS * draws.count * problem.spec.program(problem.spec.outputs).cost)
-            u = draws.by_chain(np.ascontiguousarray(space.unconstrain(draws.points).T, float))
-            checks = conditional_checks(space, u, [name for name in space.shapes if name in wanted], budget)
-            found[CONDITIONALS] = self._by_element(checks, space, u)
-        return found
+        return found | ({CONDITIONALS: self._conditionals(wanted, alone)} if wanted else {})
+
+    def _conditionals(self, names: set[str], alone: bool) -> Checks:
+        space, (chains, length) = Unconstrained(self.exact.short().problem), self.draws.shape
+        spec = space.spec
+        budget = max(_BUDGET, _EVALUATIONS * chains * length * spec.program(spec.outputs).cost if alone else 0)
+        kept = spaced(length, max(_FEWEST_KEPT, int(budget / _COORDINATE_COST / space.dim / chains)))
+        points = {
+            name: self.draws.by_chain(x)[..., kept].reshape(len(x), chains * len(kept))
+            for name, x in self.draws.points.items()
+        }
+        u = np.ascontiguousarray(space.unconstrain(points).T, float).reshape(space.dim, chains, -1)
+        checks = conditional_checks(space, u, [name for name in space.shapes if name in names], budget)
+        return self._by_element(checks, space, u, points)
 
     def _rewritten(self) -> set[str]:
         """The variables that the sampler did not draw and, where they were integrated out, those that it did."""
@@ -73,15 +82,15 @@ class Identities:
         ess = np.nanmedian(np.concatenate([x for name, x in found.ess_bulk.items() if name in names]))
         return GradientTests(gradients, coordinates, float(np.fmin(ess, self.draws.count)))
 
-    def _by_element(self, checks: Checks, space: Unconstrained, u: Array) -> Checks:
+    def _by_element(self, checks: Checks, space: Unconstrained, u: Array, points: Points) -> Checks:
         """A coordinate of a constrained variable goes by the name of the element that follows it most closely."""
-        element, sign, kept = np.full(space.dim, -1), np.ones(space.dim), spaced(self.draws.count, 500)
+        element, sign, kept = np.full(space.dim, -1), np.ones(space.dim), spaced(u[0].size, 500)
         for name, place in space.places.items():
             if name in self.elements and space.spec.parameters[name].bijection is None:
                 element[place] = self.elements[name]
             elif name in self.elements and place.stop > place.start:
                 own = _unit_rows(u[place].reshape(place.stop - place.start, -1)[:, kept])
-                correlation = own @ _unit_rows(self.draws.points[name][:, kept]).T
+                correlation = own @ _unit_rows(points[name][:, kept]).T
                 closest = np.abs(correlation).argmax(axis=1)
                 element[place] = self.elements[name][closest]
                 sign[place] = np.where(correlation[np.arange(len(own)), closest] < 0, -1, 1)

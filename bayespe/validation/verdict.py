@@ -49,8 +49,8 @@ def judge(draws: Draws | Mapping[str, Array], exact: Solution, alpha: float, lea
         p_value=p,
         alpha=alpha,
         findings=findings,
-        detectable_shift=trial.worst_reach(trial.reach(_SHIFTS), ~trial.steady),
-        detectable_scale=trial.worst_reach(trial.reach(_SCALES), trial.is_exact | ~trial.discrete),
+        detectable_shift=trial.worst_reach(_SHIFTS, ~trial.steady),
+        detectable_scale=trial.worst_reach(_SCALES, trial.is_exact | ~trial.discrete),
         tested=trial.tested(),
         unseen=trial.unseen(),
         ranks={trial.labels[i]: (trial.uniforms[i].ravel(), float(trial.count / trial.ess[i])) for i in worst},
@@ -72,6 +72,8 @@ class _Trial:
         self.count = next(iter(self.arrays.values()))[0].size
         self.ess, self.r_hat, self.is_exact = np.full(size, np.nan), np.full(size, np.nan), np.zeros(size, bool)
         self.discrete, self.steady = np.zeros(size, bool), np.zeros(size, bool)
+        #: Elements whose exact posterior is known, but is too costly to test them all against.
+        self.passed_over = np.zeros(size, bool)
         self.uniforms: dict[int, Array] = {}
         self.parts = {EXACT: self._against_exact()}
         self._read_mixing()
@@ -102,7 +104,7 @@ class _Trial:
         """Of the elements that have no exact posterior. The rare moves of a steady one say nothing of its mixing."""
         for name, own in self.elements.items():
             rest, parameter = ~self.is_exact[own], self.exact.spec.parameters[name]
-            self.discrete[own] = parameter.discrete
+            self.discrete[own], self.passed_over[own] = parameter.discrete, rest & ~rest.all()
             if parameter.discrete:
                 self.steady[own] = rest & (self.arrays[name].std(axis=(1, 2)) < _HARDLY_VARIES)
             if self.sample is not None and name in (found := self.sample.diagnostics).r_hat:
@@ -136,9 +138,8 @@ class _Trial:
         np.fmin.at(unit, checks.element[chosen], checks.unit[chosen])
         return unit * (special.ndtri(0.95) - special.ndtri(self.alpha / max(len(checks.p), 1) / 2))
 
-    @staticmethod
-    def worst_reach(reach: Array, counted: Array) -> float:
-        return float(np.fmax.reduce(reach[counted], initial=np.nan))
+    def worst_reach(self, kinds: tuple[str, ...], counted: Array) -> float:
+        return float(np.fmax.reduce(self.reach(kinds)[counted & ~self.passed_over], initial=np.nan))
 
     def tested(self) -> dict[str, str]:
         found = {}
@@ -159,8 +160,10 @@ class _Trial:
                 "Without an exact posterior, no test sees a missed mode or wrong weights between modes: only the "
                 "search for modes and R-hat do. Nor does any see a far tail that no draw came near."
             )
-        if self.steady.any():
-            found.append(f"The detectable shift leaves out {self.steady.sum()} discrete element(s) that hardly vary.")
+        if self.passed_over.any():
+            found.append("Where only some elements met the exact posterior, the detectable faults are theirs.")
+        if (steady := self.steady & ~self.passed_over).any():
+            found.append(f"The detectable shift leaves out {steady.sum()} discrete element(s) that hardly vary.")
         return found
 
     def columns(self) -> dict[str, Array]:
