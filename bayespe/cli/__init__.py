@@ -107,9 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     own.add_argument("--bayes", action="store_true", help="give the Bayes risk instead")
     own.add_argument("--seed", type=int)
     own.add_argument("--plot", metavar="FILE", help="save the risk curves as a picture")
-    own = command(
-        "validate", "Test draws against the exact posterior. Exits with 0 if passed, 1 if failed, 3 if inconclusive."
-    )
+    own = command("validate", "Test draws against their model. Exits with 0 if passed, 1 if failed, 3 if inconclusive.")
     draws(own)
     own.add_argument("--alpha", type=float, default=0.001, help="the false-alarm rate (default 0.001)")
     own.add_argument("--ignore-extra", action="store_true", help="pass over variables that the model lacks")

@@ -56,7 +56,10 @@ class Validation:
 
     @cached_property
     def table(self) -> "pd.DataFrame":
-        """The exact and the sampled mean, median and sd of each element side by side, with its ESS and p-value."""
+        """The exact and the sampled mean, median and sd of each element side by side, with its ESS and p-value.
+
+        Where the exact posterior does not cover them all, it also has each one's estimated and detectable shift.
+        """
         return self.tabulate()
 
     def __getstate__(self) -> dict[str, Any]:
