@@ -68,9 +68,9 @@ class Validation:
     @property
     def detail(self) -> str:
         """The main findings or, after a pass, the smallest fault that would have shown."""
-        reach = f"a shift of {self.detectable_shift:.2g} sd or an sd off by {float(f'{100 * self.detectable_scale:.2g}'):g}% would show"
-        if np.isnan(self.detectable_scale):
-            reach = f"a shift of {self.detectable_shift:.2g} sd would show"
+        percent = float(f"{100 * self.detectable_scale:.2g}")
+        spread = "" if np.isnan(percent) else f" or an sd off by {percent:g}%"
+        reach = f"a shift of {self.detectable_shift:.2g} sd{spread} would show"
         if np.isnan(self.detectable_shift):
             reach = "the draws hardly vary, and should not"
         if untested := [name for name, against in self.tested.items() if against == NOTHING]:

@@ -15,7 +15,7 @@ _KNOTS = np.linspace(-3.3, 3.3, 12)
 
 def centre_and_scale(x: Array) -> tuple[Array, Array]:
     """The median, and an sd that heavy tails do not inflate, ready to broadcast."""
-    flat = x.reshape(len(x), np.prod(x.shape[1:]))
+    flat = x.reshape(len(x), x.shape[1] * x.shape[2])
     ordered = np.sort(flat[:, spaced(flat.shape[1], 500)], axis=1)
     low, centre, high = ordered[:, (np.array([0.16, 0.5, 0.84]) * ordered.shape[1]).astype(int)].T
     scale = np.where(high > low, (high - low) / 2, ordered.std(axis=1))
@@ -36,7 +36,7 @@ def _normal_scores(x: Array) -> Array:
 def own_checks(
     kinds: tuple[str, str], coordinates: Array, z: Array, location: Array, spread: Array, pull: Array | None = None
 ) -> Checks:
-    """Faults are sized as tilts along the Normal scores of ``z`` or their square, in which all else follows the coordinate.
+    """Faults are sized as tilts along the Normal scores of ``z`` or their square, which all else follows.
 
     Moving or stretching the coordinate alone is easier to see. Given minus its gradient, ``pull``, the fault that was
     seen is sized as the smaller of the two.
