@@ -4,6 +4,7 @@ uv run --all-extras python benchmarks/validation.py [identities] [alarms] [power
 """
 
 import argparse
+import logging
 import sys
 import warnings
 from collections import Counter
@@ -174,6 +175,7 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=400)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    logging.getLogger("pymc").setLevel(logging.ERROR)
     bugs = (None, "no accept step", "momentum not refreshed", "no Jacobian", "irreversible leapfrog")
     parts = {
         "identities": lambda: identities(options.runs),
