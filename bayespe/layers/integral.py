@@ -47,7 +47,7 @@ def _teach_numba() -> None:
 
     @register_funcify_default_op_cache_key(GaussianIntegral)
     def funcify(op: Any, **options: Any) -> Any:
-        def gaussian_integral(f: Any, entries: Any, gain: Any, starts: Any, targets: Any) -> Any:
+        def gaussian_integral(f: Array, entries: Array, gain: Array, starts: Array, targets: Array) -> Any:
             return integral(f, entries, gain, starts, targets)
 
-        return numba_njit(gaussian_integral), version  # PyTensor writes the name into source, so no lambda will do.
+        return numba_njit(gaussian_integral), version
