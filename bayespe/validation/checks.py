@@ -153,6 +153,10 @@ def weight_checks(u: Array, cuts: list[tuple[int, float]]) -> Checks:
     return Checks.of("mode weight", element, seen, level, p_value(score, lags, u[0].size))
 
 
+def _has_layers(laws: Mapping[str, Density]) -> bool:
+    return any(getattr(law, "costly", False) for law in laws.values())
+
+
 def _reference(exact: Solution, laws: Mapping[str, Density], draws: int) -> tuple[Array, Array, Array]:
     """Which joint each element depends within (-1 for none), and weighted exact scores of those that do."""
     tied = [joint for joint in exact.joints if not joint.independent]
@@ -161,8 +165,11 @@ def _reference(exact: Solution, laws: Mapping[str, Density], draws: int) -> tupl
     count = 2 ** int(np.clip(np.ceil(np.log2(draws / 32)), 7, 12))
     if not owner or (group >= 0).sum() * count > 2**21:
         return group if not owner else np.where(group < 0, -1, -2), np.zeros((0, 8, 1)), np.ones((8, 1))
-    points, weights = exact.even_sample(8, count, owner)
     rng = np.random.default_rng(1)
+    if _has_layers(laws):  # Too many dimensions for an even sample, whose few large weights would fake correlations.
+        points, weights = exact.draws(8 * count, rng, owner), None
+    else:
+        points, weights = exact.even_sample(8, count, owner)
     z = np.concatenate([scores(uniform(law, points[name], rng)) for name, law in laws.items() if name in owner])
     weights = np.ones((8, count)) if weights is None else weights
     return group, z.reshape(-1, 8, count), weights / weights.mean(axis=1, keepdims=True)
@@ -206,6 +213,8 @@ def dependence_checks(u: Array, exact: Solution, laws: Mapping[str, Density]) ->
         runs = (values * weights).mean(axis=2)
         expected[tied], doubt[tied] = runs.mean(axis=1), runs.var(axis=1, ddof=1) / 8
         variance[tied] = (values**2 * weights).mean(axis=(1, 2)) - expected[tied] ** 2
+        if _has_layers(laws):  # The error of independent draws is known better than eight runs can tell.
+            doubt[tied] = variance[tied] / weights.size
         values = function(scores(u[a]), scores(u[b]), sign)
         (time, lags), seen = chains.autocorrelation_time(values), values.mean(axis=(1, 2))
         effective = 1 / (1.1 * time / draws + 3 * doubt / variance)
