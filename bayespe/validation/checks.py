@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 
 import numpy as np
+from scipy import interpolate, special
 
 from bayespe.laws.density import Density, Scattered
 from bayespe.laws.families import NamedDensity
 from bayespe.numbers import Array
 from bayespe.numerics import chains
+from bayespe.numerics.line import to_real
 from bayespe.solvers.solution import Solution
 from bayespe.validation.moments import (
     TAIL_CAUTION,
@@ -26,6 +28,8 @@ MARGINAL_KINDS = ("location", "spread", "centre", "width", "skew", "peak", "lowe
 _MOST_PAIRS = 150
 #: So many elements are tested of a variable whose CDF is costly.
 _MOST_COSTLY = 24
+#: The knots of such a CDF, and the largest error that half of them may leave, in standard errors of a mean.
+_KNOTS, _INTERPOLATION_ERROR = 81, 0.5
 
 
 def testable(exact: Solution) -> dict[str, Density]:
@@ -40,8 +44,29 @@ def uniform(law: Density, x: Array, rng: np.random.Generator) -> Array:
     """The CDF at the draws of the tested elements; for a discrete variable, a random point of its step."""
     rows = tested_rows(law)
     x = x.reshape(law.size, -1)[rows] * 1.0
-    u = law.cdf(x, rows[:, None])
-    return u - rng.random(x.shape) * (u - law.cdf(x - 1, rows[:, None])) if law.discrete else u
+    u = _cdf(law, x, rows[:, None])
+    return u - rng.random(x.shape) * (u - _cdf(law, x - 1, rows[:, None])) if law.discrete else u
+
+
+def _cdf(law: Density, x: Array, rows: Array) -> Array:
+    """A costly one is computed at a few of the draws and interpolated, in each row where a few more bear that out."""
+    if not getattr(law, "costly", False):
+        return law.cdf(x, rows)
+    ordered, found = np.sort(x, axis=1), np.empty(x.shape)
+    ranks = np.unique(np.rint(special.ndtr([-np.inf, *np.linspace(-4, 4, _KNOTS), np.inf]) * (x.shape[1] - 1)))
+    for row, own, some, out in zip(rows, x, ordered[:, ranks.astype(int)], found, strict=True):
+        if not law.discrete:
+            lower, upper = (bound[row] for bound in law.bounds())
+            knots = np.unique(some)
+            places, z = to_real(knots, lower, upper), scores(law.cdf(knots, row))
+            if len(knots) > _KNOTS / 4 and np.isfinite(places + z).all() and (np.diff(places) > 0).all():
+                doubt = np.abs(interpolate.CubicSpline(places[::2], z[::2])(places) - z) * np.exp(-z * z / 4)
+                if doubt.max() < _INTERPOLATION_ERROR / np.sqrt(len(own)):
+                    out[:] = special.ndtr(interpolate.CubicSpline(places, z)(to_real(own, lower, upper)))
+                    continue
+        values, inverse = np.unique(own, return_inverse=True)
+        out[:] = law.cdf(values, row)[inverse]
+    return found
 
 
 def exact_checks(u: Array, exact: Solution, laws: Mapping[str, Density]) -> tuple[Checks, Array, Array]:
@@ -128,6 +153,10 @@ def weight_checks(u: Array, cuts: list[tuple[int, float]]) -> Checks:
     return Checks.of("mode weight", element, seen, level, p_value(score, lags, u[0].size))
 
 
+def _has_layers(laws: Mapping[str, Density]) -> bool:
+    return any(getattr(law, "costly", False) for law in laws.values())
+
+
 def _reference(exact: Solution, laws: Mapping[str, Density], draws: int) -> tuple[Array, Array, Array]:
     """Which joint each element depends within (-1 for none), and weighted exact scores of those that do."""
     tied = [joint for joint in exact.joints if not joint.independent]
@@ -136,8 +165,11 @@ def _reference(exact: Solution, laws: Mapping[str, Density], draws: int) -> tupl
     count = 2 ** int(np.clip(np.ceil(np.log2(draws / 32)), 7, 12))
     if not owner or (group >= 0).sum() * count > 2**21:
         return group if not owner else np.where(group < 0, -1, -2), np.zeros((0, 8, 1)), np.ones((8, 1))
-    points, weights = exact.even_sample(8, count, owner)
     rng = np.random.default_rng(1)
+    if _has_layers(laws):  # Too many dimensions for an even sample, whose few large weights would fake correlations.
+        points, weights = exact.draws(8 * count, rng, owner), None
+    else:
+        points, weights = exact.even_sample(8, count, owner)
     z = np.concatenate([scores(uniform(law, points[name], rng)) for name, law in laws.items() if name in owner])
     weights = np.ones((8, count)) if weights is None else weights
     return group, z.reshape(-1, 8, count), weights / weights.mean(axis=1, keepdims=True)
@@ -181,6 +213,8 @@ def dependence_checks(u: Array, exact: Solution, laws: Mapping[str, Density]) ->
         runs = (values * weights).mean(axis=2)
         expected[tied], doubt[tied] = runs.mean(axis=1), runs.var(axis=1, ddof=1) / 8
         variance[tied] = (values**2 * weights).mean(axis=(1, 2)) - expected[tied] ** 2
+        if _has_layers(laws):  # The error of independent draws is known better than eight runs can tell.
+            doubt[tied] = variance[tied] / weights.size
         values = function(scores(u[a]), scores(u[b]), sign)
         (time, lags), seen = chains.autocorrelation_time(values), values.mean(axis=(1, 2))
         effective = 1 / (1.1 * time / draws + 3 * doubt / variance)

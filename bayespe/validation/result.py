@@ -56,7 +56,10 @@ class Validation:
 
     @cached_property
     def table(self) -> "pd.DataFrame":
-        """The exact and the sampled mean, median and sd of each element side by side, with its ESS and p-value."""
+        """The exact and the sampled mean, median and sd of each element side by side, with its ESS and p-value.
+
+        Where the exact posterior does not cover them all, it also has each one's estimated and detectable shift.
+        """
         return self.tabulate()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -65,11 +68,9 @@ class Validation:
     @property
     def detail(self) -> str:
         """The main findings or, after a pass, the smallest fault that would have shown."""
-        reach = (
-            f"a shift of {self.detectable_shift:.2g} sd or an sd off by {100 * self.detectable_scale:.2g}% would show"
-        )
-        if np.isnan(self.detectable_scale):
-            reach = f"a shift of {self.detectable_shift:.2g} sd would show"
+        percent = float(f"{100 * self.detectable_scale:.2g}")
+        spread = "" if np.isnan(percent) else f" or an sd off by {percent:g}%"
+        reach = f"a shift of {self.detectable_shift:.2g} sd{spread} would show"
         if np.isnan(self.detectable_shift):
             reach = "the draws hardly vary, and should not"
         if untested := [name for name, against in self.tested.items() if against == NOTHING]:
