@@ -451,3 +451,9 @@ def logit_normal():
 def test_calibration_of_each_kind(model):
     """A false alarm has a chance of 0.001 for each."""
     assert bpe.calibrate(model(), simulations=150, seed=1, progress=False).verdict == "passed"
+
+
+def test_counts_with_a_fixed_total_are_not_taken_for_constant():
+    model = build(lambda: pm.Logistic("x", pm.Multinomial("k", 12, [0.2, 0.3, 0.1, 0.4])[0]))
+    with pytest.raises(bpe.NoExactPosterior, match="next to each other"):
+        bpe.exact(model)

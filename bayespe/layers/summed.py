@@ -109,9 +109,16 @@ class SummedLayer(Separate):
         structure, arrays = separate(leaves, [nodes], self.spec.evaluate)
         inputs, (outputs,) = structure.build()
         wide = {x: pt.tensor(dtype=x.dtype, shape=(None, *x.type.shape)) for x in inputs[: len(grids)]}
-        known = [*map(constant, grids.values()), *leaves[len(grids) :], *map(constant, arrays)]
+        known = [
+            constant(x.reshape(x.shape if y.type.ndim else ()))
+            for x, y in zip(arrays, inputs[len(leaves) :], strict=True)
+        ]
+        known = [*map(constant, grids.values()), *leaves[len(grids) :], *known]
         copy = Importer(dict(zip([wide.get(x, x) for x in inputs], known, strict=True)))
-        return [copy(x) for x in vectorize_graph(outputs, wide)]
+        return [
+            copy(pt.atleast_Nd(x, n=node.ndim + 1))
+            for x, node in zip(vectorize_graph(outputs, wide), nodes, strict=True)
+        ]
 
     def conditionals(self, top: Points, node: Node) -> Conditionals | None:
         if self.together or node is not self.spec.node(self.names[0]):

@@ -32,6 +32,8 @@ LARGEST_TRACE = 5 * 10**8
 _MOST_PROBES = 256
 #: Above this R-hat, chains are in different places, and tuning from their pooled draws would mislead.
 APART = 1.2
+#: A run over more array elements takes seconds. One that is well within the limits of trust is then not repeated.
+_COSTLY = 10**8
 
 
 def sample(exact: Solution, request: Request, *, persist: bool = True) -> Draws:
@@ -84,6 +86,9 @@ def _tuned(
     for tuning in harder[: 2 if exact.unsolved and persist else 1]:
         found = best.diagnostics
         if not persist and found.divergences < 3 and found.worst()[0] < 1.1:
+            break
+        work = best.stats["n_steps"].sum() * density.cost
+        if work > _COSTLY and found.trusted() and found.worst()[0] < 1.025 and found.worst()[1] >= 200:
             break
         if found.good or (best.multimodal and found.worst()[0] > APART and not (best.mirrored and found.divergences)):
             break

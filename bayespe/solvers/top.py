@@ -54,6 +54,7 @@ class Top:
             if not len(found.problem):
                 raise no_density(density.spec, density.block)
             modes = self.systems[0].constrain(found.maxima.u, found.problem)[0][found.score > found.score[0] - _DEPTH]
+        self._enumerated = not discrete or bool(len(states))
         self._seeds = np.vstack([modes, np.repeat(modes[:1], len(states), axis=0)])
         self._seeds[len(modes) :, discrete] = states
         self._empty = [self._fitted(number) for number in range(len(self.systems))]
@@ -137,8 +138,17 @@ class Top:
                 raise NoExactPosterior(f"quadrature for {self.density.block} would take too long") from None
             if not len(lattice.logs):
                 raise no_density(self.density.spec, self.density.block)
+            if not self._enumerated and self._has_holes(number, lattice):
+                raise NoExactPosterior(f"the values that {self.density.block} can take may not be next to each other")
             self.lattices.append(lattice)
         self.__dict__.pop("_marginals", None)
+
+    def _has_holes(self, number: int, lattice: Lattice) -> bool:
+        """Whether a step in a discrete coordinate meets zero density, as under a fixed sum. A lattice stops there."""
+        steps, (floor, ceiling) = np.eye(len(lattice.centre))[lattice.dim :], self.systems[number].limits
+        heavy = lattice.place(lattice.index[np.argsort(-lattice.logs)[:64]])[0]
+        beside = (heavy[:, None] + np.vstack([steps, -steps])).reshape(-1, heavy.shape[1])
+        return bool(np.isinf(self.height(number, beside[((beside >= floor) & (beside <= ceiling)).all(axis=1)])).any())
 
     @property
     def log_total(self) -> float:
