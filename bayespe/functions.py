@@ -11,6 +11,7 @@ from bayespe.arguments import real_array, refusal
 from bayespe.numbers import Array
 
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.maximum, np.minimum}
 
 
 def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
@@ -41,6 +42,30 @@ def by_name(function: Callable[..., Any]) -> Callable[[Mapping[str, Any]], Any]:
     return lambda given: function(
         *(given[name] for name in placed if name in given), **{k: x for k, x in given.items() if k not in placed}
     )
+
+
+def margins_in(function: Callable[[Mapping[str, Array]], Any], arrays: Mapping[str, Array]) -> list[Array]:
+    """For each comparison that a function makes of its arguments, the difference of the two sides.
+
+    An event can be too narrow or too rare for any scan to meet, but the difference crosses zero at its edges.
+    """
+    found = []
+
+    class Watched(np.ndarray):
+        def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+            plain = [np.asarray(x) if isinstance(x, Watched) else x for x in inputs]
+            if "out" in options:
+                options["out"] = tuple(map(np.asarray, options["out"]))
+            if ufunc in _COMPARISONS and method == "__call__":
+                found.append(np.subtract(*plain, dtype=float))
+            result = getattr(ufunc, method)(*plain, **options)
+            return result.view(Watched) if isinstance(result, np.ndarray) else result
+
+    try:
+        function({name: x.view(Watched) for name, x in arrays.items()})
+    except Exception:  # It works on plain arrays, so it is these that it cannot take.
+        return []
+    return found
 
 
 class Elementwise:

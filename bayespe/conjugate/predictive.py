@@ -1,6 +1,7 @@
 """The distribution of a new observation, where its factor is conjugate to the posterior."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,11 @@ from bayespe.laws.law import Law
 from bayespe.laws.mapped import Mapped
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
-from bayespe.numbers import Array
-from bayespe.numerics.line import Line
+from bayespe.numbers import EPSILON, Array
+from bayespe.numerics.line import Line, finite_or
+
+#: At this count a log probability is good to about 1e-4.
+_LARGEST_COUNT = 1e10
 
 
 def matrices_of(spec: Spec, link: Link, shape: tuple[int, ...]) -> tuple[Array, dict[str, sparse.csr_array]]:
@@ -138,10 +142,19 @@ def _by_rule(spec: Spec, linker: Linker, joints: Sequence[Joint], factor: Factor
     assert factor.value is not None
     discrete = factor.value.dtype != "float64"
     hints = known["mu"][:, None] if "mu" in known else np.empty((1, 0))
-    reach = (-1e10, 1e10) if discrete else (-1e100, 1e100)
-    return Density(
-        Line(curve=curve, lower=lower, upper=upper, discrete=discrete, reach=reach, hints=hints, kinks=hints)
-    )
+    line = Line(curve=curve, lower=lower, upper=upper, discrete=discrete, hints=hints, kinks=hints)
+    return _counts(line) if discrete else Density(line)
+
+
+def _counts(line: Line) -> Density:
+    """Log-gamma terms lose digits as counts grow. The error says how many, and the largest counts are simulated."""
+    ladder, rows = 10.0 ** np.arange(13), np.arange(len(line))[:, None]
+    points = line.clip(ladder, rows)
+    typical = points[rows[:, 0], (line(points, rows) + np.log1p(points)).argmax(axis=1)]
+    largest = np.maximum(typical, finite_or(line.upper, 0))
+    if (typical > _LARGEST_COUNT / 100).any() or (largest > _LARGEST_COUNT).any():
+        raise NotConjugate
+    return Density(replace(line, reach=(0, _LARGEST_COUNT)), error=4 * EPSILON * special.gammaln(largest + 2))
 
 
 def _log_evidence(posterior: Beta | Gamma | Pareto, element: Array, kernel: Kernel) -> Array:

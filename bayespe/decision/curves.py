@@ -2,20 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import special
+from scipy import interpolate, ndimage, special
 
 from bayespe import losses
-from bayespe.decision.rules import apply_rule, is_sampled
+from bayespe.decision.least_favourable import MinimaxRule
+from bayespe.decision.rules import apply_rule, for_one_data_set, is_sampled
 from bayespe.decision.statistic import Statistic, find_statistic
+from bayespe.decision.sufficiency import sees_only_statistic
 from bayespe.estimates.quantity import count_of, of_model
+from bayespe.laws.density import Density
 from bayespe.laws.joint import Points
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
-from bayespe.numbers import Array
+from bayespe.numbers import Array, Numbers
 from bayespe.numerics import chains
+from bayespe.numerics.breaks import crossings
+from bayespe.numerics.integrate.tabulate import tabulate
+from bayespe.numerics.line import Line, finite_or
 from bayespe.pipeline.batches.tasks import Portable, run_tasks
 from bayespe.solvers.prior import draw_data, draw_prior, prior_of
 from bayespe.solvers.quadrature import MANY
@@ -24,6 +31,11 @@ from bayespe.solvers.solution import solve
 #: The Pareto shape above which simulated losses have no usable mean. Squared errors are skewed even where they have
 #: every moment, so this is more lenient than the limit for draws.
 _HEAVIEST_TAIL = 0.8
+#: A trapezoid sum that may be off by a larger part of itself has met a jump, and is done again between the jumps.
+_ROUGH = 1e-3
+#: Each value of a discrete statistic puts jumps in the risk. With more of them, a Bayes risk is simulated.
+_MOST_COUNTS = 300
+_MEAN_IS_SUFFICIENT = ("Bernoulli", "Binomial", "Poisson", "Exponential", "Gamma", "Geometric", "NegativeBinomial")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,55 +65,132 @@ def _truth(spec: Spec, names: Sequence[str], points: Points) -> Array:
     return np.concatenate([quantities[name].compute(points) for name in names]) * 1.0
 
 
-def _is_function_of(statistic: Statistic, problem: Problem, rule: Any, points: Points) -> bool:
-    """Whether a rule gives the same for simulated data as for the stand-ins with the same statistic."""
+def _is_function_of(statistic: Statistic, problem: Problem, rule: Any, theta: Array, nodes: Array) -> bool:
+    """Whether a rule is certain to give the same for all data sets with the same statistic."""
+    spec, name, rng = problem.spec, statistic.factor.name, np.random.default_rng(0)
+    if statistic.is_the_observation:
+        return True
     if rule == "moments":
-        return (
-            statistic.factor.distribution.family
-            in ("Bernoulli", "Binomial", "Poisson", "Exponential", "Gamma", "Geometric", "NegativeBinomial")
-            or not statistic.shape
-        )
+        return statistic.factor.distribution.family in _MEAN_IS_SUFFICIENT or not statistic.shape
     if not callable(rule):
         return True
-    spread = {name: x[:, np.linspace(0, x.shape[1] - 1, 500).astype(int)] for name, x in points.items()}
-    drawn = draw_data(problem.spec, spread, np.random.default_rng(0), 500)
-    stand_ins = statistic.data(statistic.of(drawn[statistic.factor.name]))
-    own, other = (apply_rule(problem.spec, rule, problem.loss, problem.names, data) for data in (drawn, stand_ins))
-    return bool(
-        np.allclose(
-            own, other, rtol=1e-9, atol=1e-9 * np.nanstd(np.nan_to_num(own, posinf=0, neginf=0)), equal_nan=True
+    if statistic.discrete:  # Simulated counts could be all zero.
+        drawn = rng.integers(2, size=(*statistic.shape, 32)) * 1.0
+    else:
+        drawn = draw_data(spec, {statistic.name: rng.choice(theta, (1, 32))}, rng, 32)[name]
+    pairs = np.stack([drawn, statistic.data(statistic.of(drawn))[name]], axis=-1).reshape(*statistic.shape, -1)
+    if isinstance(rule, MinimaxRule):  # It is a function of the statistic of its own model, which may be another.
+        own = rule.statistic_of(pairs)
+        return np.allclose(own[::2], own[1::2], rtol=1e-12, atol=1e-12 * statistic.width)
+    wanted, pairs = (np.moveaxis(x, -1, 0) for x in (statistic.data(nodes)[name], pairs))
+    return sees_only_statistic(for_one_data_set(spec, rule, name), wanted, pairs, statistic.discrete)
+
+
+@dataclass(frozen=True, eq=False)
+class _Lattice:
+    """Each rule's action at evenly spaced values of the statistic: an array of shape (rule, element, node)."""
+
+    problem: Problem
+    statistic: Statistic
+    nodes: Array
+    step: float
+    actions: Array
+
+    @classmethod
+    def of(cls, problem: Problem, points: Points) -> "_Lattice | None":
+        spec, rules = problem.spec, problem.rules.values()
+        prior_of(spec)
+        statistic = find_statistic(spec, problem.support)
+        if statistic is None or (found := statistic.lattice(theta := points[statistic.name][0], 64)) is None:
+            return None
+        if any(
+            is_sampled(spec, rule) or not _is_function_of(statistic, problem, rule, theta, found[0]) for rule in rules
+        ):
+            return None
+        data = statistic.data(found[0])
+        actions = np.stack([apply_rule(spec, rule, problem.loss, problem.names, data) for rule in rules])
+        return cls(problem, statistic, *found, actions)
+
+    def summed(self, points: Points) -> Curves:
+        statistic, loss, nodes = self.statistic, self.problem.loss, self.nodes
+        theta, truth = points[statistic.name][0], _truth(self.problem.spec, self.problem.names, points)
+        low, high = statistic.window(theta)
+        first, last = np.searchsorted(nodes, low - self.step / 2), np.searchsorted(nodes, high + self.step / 2)
+        value, error, bias, least = np.zeros((4, len(self.actions), len(theta)))
+        for point, window in enumerate(map(slice, first, last)):
+            weights, own = statistic.density(nodes[window], theta[point]) * self.step, self.actions[..., window]
+            each = loss(truth[:, point, None], own).sum(axis=1)
+            value[:, point], error[:, point] = _total(np.where(weights > 0, each * weights, 0), statistic.discrete)
+            error[:, point] += abs(weights.sum() - 1) * np.abs(value[:, point])
+            bias[:, point] = _length(np.where(weights > 0, (own - truth[:, point, None]) * weights, 0).sum(axis=2))
+            least[:, point] = each.min(axis=1)
+        # A loss may have a well about the truth that lies between two nodes.
+        well = (least - loss(truth, truth).sum(axis=0) > _ROUGH * np.abs(value)) & (not loss.convex)
+        rough = ((error > _ROUGH * np.abs(value)) | well) & np.isfinite(value) & (not statistic.discrete)
+        for number in np.flatnonzero(rough.any(axis=1)).tolist():
+            at = rough[number]
+            found = self._between_jumps(number, theta[at], truth[:, at], nodes[first[at]], nodes[last[at] - 1])
+            better = np.isfinite(found.value)
+            at[at] = better
+            value[number, at], error[number, at] = found.value[better], found.error[better]
+        return Curves(value, error, bias, error[:, None] + error, "sufficient statistic")
+
+    def _between_jumps(self, number: int, theta: Array, truth: Array, low: Array, high: Array) -> Numbers:
+        """One rule's risks by adaptive quadrature. A spline stands in for a built-in rule wherever that is smooth."""
+        problem, statistic, known = self.problem, self.statistic, self.actions[number]
+        rule = list(problem.rules.values())[number]
+        spline = interpolate.CubicSpline(self.nodes, finite_or(known, 0), axis=1)
+        bends = np.pad(
+            np.abs(np.diff(known, 4)) / np.abs(np.gradient(known, axis=1))[:, 2:-2], ((0, 0), (2, 2)), "edge"
         )
-    )
+        # A corner disturbs a spline for some nodes on either side.
+        uneven = ndimage.maximum_filter1d(~(bends < 1e-4).all(axis=0), 21) | callable(rule)
+
+        def action(t: Array) -> Array:
+            values, exact = spline(t), uneven[np.searchsorted(self.nodes, t).clip(max=len(uneven) - 1)]
+            if exact.any():
+                values[:, exact] = apply_rule(problem.spec, rule, problem.loss, problem.names, statistic.data(t[exact]))
+            return values
+
+        def loss(t: Array, point: Array) -> Array:
+            t, point = np.broadcast_arrays(t, point)
+            return problem.loss(truth[:, point], action(t)).sum(axis=0)
+
+        def margin(element: int, corner: int, t: Array, point: Array) -> Array:
+            corners = problem.loss.corners(action(t)[element].ravel())
+            return corners[:, corner].reshape(t.shape) - truth[element, point]
+
+        grid, count = np.linspace(low, high, 37, axis=1), problem.loss.corners(np.zeros(1)).shape[1]
+        breaks = np.hstack([crossings(partial(margin, *place), grid) for place in np.ndindex(len(truth), count)])
+        line = Line(
+            curve=lambda t, point: np.log(statistic.density(t, theta[point])),
+            lower=low,
+            upper=high,
+            hints=grid,
+            density=0,
+        )
+        found = Density(line, tabulate(line, 1e-8)).expect(loss, breaks)
+        return Numbers.of(found.value, found.error + 1e-6 * np.abs(found.value))  # The spline's, and the actions' own.
+
+    def over_counts(self, prior: Density) -> Numbers:
+        """The Bayes risks for a discrete statistic. As a function of the truth, the risk jumps with the loss."""
+        problem, statistic, found = self.problem, self.statistic, []
+        for actions in self.actions:
+
+            def risk(theta: Array, element: Array, actions: Array = actions) -> Array:
+                truth = _truth(problem.spec, problem.names, {statistic.name: theta.reshape(1, -1)})
+                weights = statistic.density(self.nodes, theta.reshape(-1, 1))
+                terms = problem.loss(truth[..., None], actions[:, None]).sum(axis=0) * weights
+                return np.where(weights > 0, terms, 0).sum(axis=1).reshape(theta.shape)
+
+            found.append(prior.expect(risk, np.unique(problem.loss.corners(actions[0]))[None]))
+        return Numbers.join(found)
 
 
 @np.errstate(all="ignore")
 def summed(problem: Problem, points: Points) -> Curves | None:
-    spec = problem.spec
-    prior_of(spec)
-    statistic = find_statistic(spec, problem.support)
-    if statistic is None or (lattice := statistic.lattice(theta := points[statistic.name][0], 64)) is None:
-        return None
-    if not all(
-        _is_function_of(statistic, problem, rule, points) and not is_sampled(spec, rule)
-        for rule in problem.rules.values()
-    ):
-        return None
-    (nodes, step), truth = lattice, _truth(spec, problem.names, points)
-    actions = np.stack(
-        [apply_rule(spec, rule, problem.loss, problem.names, statistic.data(nodes)) for rule in problem.rules.values()]
-    )
-    first, last = (
-        np.searchsorted(nodes, end + side * step / 2)
-        for end, side in zip(statistic.window(theta), (-1, 1), strict=True)
-    )
-    value, error, bias = np.zeros((3, len(actions), len(theta)))
-    for point, window in enumerate(map(slice, first, last)):
-        weights, own = statistic.density(nodes[window], theta[point]) * step, actions[..., window]
-        terms = np.where(weights > 0, problem.loss(truth[:, point, None], own).sum(axis=1) * weights, 0)
-        value[:, point], error[:, point] = _total(terms, statistic.discrete)
-        error[:, point] += abs(weights.sum() - 1) * np.abs(value[:, point])
-        bias[:, point] = _length(np.where(weights > 0, (own - truth[:, point, None]) * weights, 0).sum(axis=2))
-    return Curves(value, error, bias, error[:, None] + error, "sufficient statistic")
+    lattice = _Lattice.of(problem, points)
+    return None if lattice is None else lattice.summed(points)
 
 
 def _length(bias: Array) -> Array:
@@ -114,7 +203,8 @@ def _total(terms: Array, exact: bool) -> tuple[Array, Array]:
     error = 1e-8 * np.abs(terms).sum(axis=1)  # The actions' own.
     if exact:
         return value, error
-    error += np.ptp([4 * terms[:, k::4].sum(axis=1) for k in range(4)], axis=0) / 2
+    # Sixth differences all but vanish where the terms are smooth, and add up to 32 times each jump.
+    error += np.abs(np.diff(terms, 6)).sum(axis=1) / 64
     for end, inner in ((0, 8), (-1, -9)):
         ratio = np.abs(terms[:, end] / terms[:, inner]) ** (1 / 8)
         matters = np.abs(terms[:, end]) > 1e-9 * np.abs(terms).max(axis=1)
@@ -129,23 +219,40 @@ def over_prior(problem: Problem) -> Curves | None:
     if sum(map(spec.size, spec.parameters)) > 1 or (prior := solve(prior_of(spec))).unsolved:
         return None
     ((name, law),), z = prior.laws.items(), np.linspace(-6.5, 6.5, 391)
-    if law.discrete or (curves := summed(problem, {name: law.spread(special.ndtr(z))})) is None:
+    if law.discrete or (lattice := _Lattice.of(problem, points := {name: law.spread(special.ndtr(z))})) is None:
         return None
-    weights = special.softmax(-(z**2) / 2)
+    curves, weights = lattice.summed(points), special.softmax(-(z**2) / 2)
     value, error = _total(curves.value * weights, False)
-    error = (error + curves.error @ weights)[:, None]
-    return Curves(value[:, None], error, np.nan * error, error[:, None] + error, curves.method)
+    error += curves.error @ weights
+    if lattice.statistic.discrete and not problem.loss.convex and np.isfinite(value).all():
+        if len(lattice.nodes) <= _MOST_COUNTS and list(problem.names) == [name] and isinstance(law, Density):
+            found = lattice.over_counts(law)
+            value, error = found.value, found.error + 1e-6 * np.abs(found.value)  # The actions' own.
+        elif isinstance(problem.loss, losses.ZeroOne) or (error > _ROUGH * np.abs(value)).any():
+            return None
+    value, error = value[:, None], error[:, None]
+    return Curves(value, error, np.nan * error, error[:, None] + error, curves.method)
 
 
-def _losses(job: Portable, points: Points | None, count: int, seed: tuple[int, int]) -> tuple[Array, Array]:
-    """Each rule's loss on simulated data sets, and the sum of its errors. The seed alone fixes the random numbers."""
+def _losses(job: Portable, points: Points | None, count: int, seed: tuple[int, int]) -> tuple[Array, Array, Array]:
+    """Each rule's loss on simulated data sets, the sum of its errors, and the size of a jump that they may have missed.
+
+    The seed alone fixes the random numbers.
+    """
     spec, (rules, loss, names) = job.spec, job.extras
     rng = np.random.default_rng(seed)
     points = {k: np.repeat(x, count, axis=1) for k, x in points.items()} if points else draw_prior(spec, count, rng)
     data, truth = draw_data(spec, points, rng, count), _truth(spec, names, points)
     actions = np.stack([apply_rule(spec, rule, loss, names, data, int(rng.integers(2**31))) for rule in rules.values()])
     with np.errstate(all="ignore"):
-        return loss(truth, actions).sum(axis=1), (actions - truth).sum(axis=2)
+        each, centre = loss(truth, actions).sum(axis=1), np.median(actions, axis=2, keepdims=True)
+        # A loss that never varied may differ for rarer actions, or in a narrow well about the truth.
+        level, jump = np.ptp(each, axis=1) == 0, np.zeros(len(rules))
+        for other in (centre + 2 * (actions - centre), centre + 4 * (actions - centre), truth + 0 * actions) * int(
+            level.any()
+        ):
+            jump = np.maximum(jump, finite_or(np.abs(loss(truth, other).sum(axis=1) - each), 0).max(axis=1))
+        return each, (actions - truth).sum(axis=2), jump * level * np.ptp(actions, axis=2).any(axis=1)
 
 
 @np.errstate(all="ignore")
@@ -168,10 +275,13 @@ def simulated(problem: Problem, points: Points | None, seed: int, simulations: i
     value, error, bias = np.zeros((3, len(problem.rules), len(grid)))
     paired = np.zeros((len(problem.rules), *value.shape))
     for point in range(len(grid)):
-        own, offsets = zip(*(done[4 * point + part] for part in range(4)), strict=True)
+        own, offsets, jumps = zip(*(done[4 * point + part] for part in range(4)), strict=True)
         x = np.concatenate(own, axis=1)
         heavy = chains.tail_shape(np.nan_to_num(x, posinf=0)) > _HEAVIEST_TAIL
-        value[:, point], error[:, point] = np.where(heavy, np.nan, x.mean(axis=1)), x.std(axis=1) / np.sqrt(simulations)
+        value[:, point] = np.where(heavy, np.nan, x.mean(axis=1))
+        # What two more losses like the most extreme would change.
+        lump = 2 * np.maximum(np.abs(x - value[:, point, None]).max(axis=1), np.max(jumps, axis=0)) / simulations
+        error[:, point] = np.hypot(x.std(axis=1) / np.sqrt(simulations), lump)
         bias[:, point], paired[..., point] = (
             _length(np.sum(offsets, axis=0) / simulations),
             (x[:, None] - x).std(axis=2) / np.sqrt(simulations),

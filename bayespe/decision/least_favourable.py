@@ -43,6 +43,9 @@ class MinimaxRule:
         self._statistic, self._nodes = statistic, nodes
         self._curve = PchipInterpolator(nodes, actions)
 
+    def statistic_of(self, observations: Array) -> Array:
+        return self._statistic.of(observations)
+
     def of_statistic(self, t: Array) -> Array:
         return self._curve(np.clip(t, self._nodes[0], self._nodes[-1]))
 

@@ -1,6 +1,6 @@
 """Applies an estimation rule to many data sets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,17 @@ def _built_in(spec: Spec, rule: str, loss: losses.Loss, names: Sequence[str], se
         for quantity in (source.quantities[name] for name in names)
     ]
     return np.concatenate([numbers.value for numbers in found]).reshape(-1, spec.batch)
+
+
+def for_one_data_set(spec: Spec, rule: Any, observed: str) -> Callable[[Any], list[Any]]:
+    """A user's rule as a function of the only observed variable, that returns a list of its results."""
+    arguments, call = arguments_of("The rule", rule, {**spec.data, observed: None}, observed), by_name(rule)
+
+    def results(y: Any) -> list[Any]:
+        found = call({key: y if name == observed else spec.data[name][..., 0] for key, name in arguments.items()})
+        return list(found.values()) if hasattr(found, "keys") else [found]
+
+    return results
 
 
 def _by_function(spec: Spec, rule: Any, names: Sequence[str], data: Mapping[str, Array]) -> Array:

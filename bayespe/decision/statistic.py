@@ -44,6 +44,11 @@ class Statistic(ABC):
     @abstractmethod
     def of(self, observations: Array) -> Array: ...
 
+    @property
+    def is_the_observation(self) -> bool:
+        """Whether there is one observation, and the statistic loses nothing of it."""
+        return bool(np.prod(self.shape) == 1)
+
     def is_possible(self, observations: Array) -> Array:
         """Whether each data set could be observed."""
         return np.isfinite(self.of(observations))
@@ -114,6 +119,11 @@ class _LogRate(_Kernelled):
         ((self.power, rate),) = kernel.powers.items()
         self.unit, self.gamma = float(rate[0]), float(kernel.log[0] / self.power)
         self.width = float(special.polygamma(1, self.gamma) ** 0.5)
+
+    @property
+    def is_the_observation(self) -> bool:
+        # A distance from the centre loses the side.
+        return super().is_the_observation and self.rule.family not in ("Normal", "LogNormal", "Laplace")
 
     def window(self, theta: Array) -> tuple[Array, Array]:
         low = max(special.gammaincinv(self.gamma, 1e-30), 1e-14 if "mu" in self.known or "m" in self.known else 1e-100)

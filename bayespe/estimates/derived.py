@@ -1,19 +1,22 @@
 """The law of a function of exactly known variables, by the most exact route that serves each of its elements."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 from scipy import special
 
 from bayespe.conjugate.gaussian import student
 from bayespe.conjugate.predictive import linear_form, matrices_of
-from bayespe.estimates.quantity import Quantity
+from bayespe.estimates.moments import guaranteed_moments
+from bayespe.estimates.quantity import Compute, Quantity
 from bayespe.graph.links import Linker
 from bayespe.laws.density import Density
 from bayespe.laws.draws import Replicates
 from bayespe.laws.joint import Points
 from bayespe.laws.law import Known, Law, Stitched
 from bayespe.laws.mapped import Mapped
+from bayespe.laws.tabulated import Tabulated
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.line import ranks
 from bayespe.solvers.solution import Solution
@@ -23,6 +26,8 @@ _MOST_OUTPUTS_EACH = 32
 _RUNS = 16
 #: The most numbers held for one quantity: its elements times the draws.
 LARGEST_SAMPLE = 2 * 10**8
+
+type Marginals = Mapping[str, Density | Tabulated]
 
 
 def derived_law(exact: Solution, quantity: Quantity, *, may_sample: bool = True) -> Law | None:
@@ -38,30 +43,42 @@ def derived_law(exact: Solution, quantity: Quantity, *, may_sample: bool = True)
         fixed = variance == 0
         varying = student(centre[~fixed], np.sqrt(variance[~fixed]), nu[~fixed])
         return _stitched([(fixed, Known(Numbers.of(centre[fixed]))), (~fixed, varying)])
-    densities = {name: law for name in sorted(quantity.needs) if isinstance(law := laws.get(name), Density)}
-    size = quantity.layout.size * exact.spec.batch
-    source = np.full(size, _SEVERAL)
+
+    def sampled(rest: Array) -> Law | None:
+        law = _sampled(exact, quantity, rest) if may_sample else None
+        if not isinstance(law, Replicates):
+            return law
+        law.moments = lambda: guaranteed_moments(exact, quantity)
+        if link is None or not link.direct or link.power != 1 or not quantity.needs <= set(laws):
+            return law
+        offset, matrices = matrices_of(exact.spec, link, link.shape)
+        means = {name: laws[name].mean() for name in matrices}
+        value = offset + sum(matrix @ means[name].value for name, matrix in matrices.items())
+        error = sum(abs(matrix) @ means[name].error for name, matrix in matrices.items())
+        return _WithMean(law, Numbers.of(value, error)[rest])
+
+    return from_marginals(quantity, laws, sampled, exact.spec.batch)
+
+
+def from_marginals(
+    quantity: Quantity, laws: Mapping[str, Law], otherwise: Callable[[Array], Law | None], batch: int = 1
+) -> Law | None:
+    """Each output that depends on one element is taken from its marginal. ``otherwise`` gets a mask of the rest."""
+    known = {name: law for name in sorted(quantity.needs) if isinstance(law := laws.get(name), Density | Tabulated)}
+    source = np.full(quantity.layout.size * batch, _SEVERAL)
     parts: list[tuple[Array, Law]] = []
-    if len(densities) == len(quantity.needs):
-        source, values = _sources(quantity, densities, size)
+    if len(known) == len(quantity.needs):
+        source, values = _sources(quantity, known, len(source))
         parts.append((source == _CONSTANT, Known(Numbers.of(values[source == _CONSTANT]))))
         first = 0
-        for name, law in densities.items():
-            if (own := (source >= first) & (source < first + law.size)).any():
-                parts.append((own, _mapped(quantity, densities, name, np.flatnonzero(own), source[own] - first)))
-            first += law.size
+        for name, marginal in known.items():
+            if (own := (source >= first) & (source < first + marginal.size)).any():
+                parts.append((own, _mapped(quantity, known, name, np.flatnonzero(own), source[own] - first)))
+            first += marginal.size
     if (rest := source == _SEVERAL).any():
-        if not may_sample:
+        if (other := otherwise(rest)) is None:
             return None
-        sampled = _sampled(exact, quantity, rest)
-        affine = link is not None and link.direct and link.power == 1 and quantity.needs <= set(laws)
-        if link is not None and affine and isinstance(sampled, Replicates):
-            offset, matrices = matrices_of(exact.spec, link, link.shape)
-            means = {name: laws[name].mean() for name in matrices}
-            value = offset + sum(matrix @ means[name].value for name, matrix in matrices.items())
-            error = sum(abs(matrix) @ means[name].error for name, matrix in matrices.items())
-            sampled = _WithMean(sampled, Numbers.of(value, error)[rest])
-        parts.append((rest, sampled))
+        parts.append((rest, other))
     return _stitched(parts)
 
 
@@ -75,7 +92,7 @@ class _WithMean(Replicates):
 
     def __init__(self, sampled: Replicates, mean: Numbers) -> None:
         super().__init__(sampled.values, sampled.weights)
-        self._mean = mean
+        self._mean, self.moments = mean, sampled.moments
 
     def mean(self) -> Numbers:
         return self._mean
@@ -90,7 +107,7 @@ def _sampled(exact: Solution, quantity: Quantity, wanted: Array) -> Law:
     return Replicates(quantity.compute(points)[wanted].reshape(-1, _RUNS, count), weights, discrete=quantity.discrete)
 
 
-def _sources(quantity: Quantity, laws: Mapping[str, Density], size: int) -> tuple[Array, Array]:
+def _sources(quantity: Quantity, laws: Marginals, size: int) -> tuple[Array, Array]:
     """The one element on which each output depends, if there is one; and the outputs at some point.
 
     Half of the elements are changed at a time, by the bits of their position. The points reach far into the tails,
@@ -104,16 +121,18 @@ def _sources(quantity: Quantity, laws: Mapping[str, Density], size: int) -> tupl
     base, other = spread[:, :count], spread[:, count:]
 
     def at(x: Array) -> Array:
-        return quantity.compute(dict(zip(laws, np.split(x, ends), strict=True)))
+        points = dict(zip(laws, np.split(x, ends), strict=True))
+        return np.stack([compute(points) for compute in (quantity.compute, *quantity.margins)])
 
     before = at(base)
 
     def changes(moved: Array) -> Array:
         after = at(np.where(moved[:, None], other, base))
-        return ((after != before) & ~(np.isnan(after) & np.isnan(before))).any(axis=1)
+        return ((after != before) & ~(np.isnan(after) & np.isnan(before))).any(axis=(0, 2))
 
     source, several = np.zeros(size, int), ~changes(np.ones(total, bool)) & (total > 1)
-    constant = several.copy()
+    # What may jump is not constant for having looked so.
+    constant = several & (not quantity.may_jump)
     for bit in range(int(total - 1).bit_length()):
         has_bit = (np.arange(total) >> bit) % 2 == 1
         with_bit, without = changes(has_bit), changes(~has_bit)
@@ -121,15 +140,15 @@ def _sources(quantity: Quantity, laws: Mapping[str, Density], size: int) -> tupl
         several |= with_bit == without
     source = np.where(several, _SEVERAL, source)
     crowded = np.bincount(source[~several], minlength=total + 1)[np.where(several, total, source)] > _MOST_OUTPUTS_EACH
-    return np.where(constant, _CONSTANT, np.where(crowded, _SEVERAL, source)), before[:, 0] * 1.0
+    return np.where(constant, _CONSTANT, np.where(crowded, _SEVERAL, source)), before[0, :, 0] * 1.0
 
 
-def _mapped(quantity: Quantity, laws: Mapping[str, Density], name: str, outputs: Array, source: Array) -> Mapped:
+def _mapped(quantity: Quantity, laws: Marginals, name: str, outputs: Array, source: Array) -> Mapped:
     centres = {key: law.centre()[:, None] for key, law in laws.items()}
     # Each column holds every element, so one that needs many points must not widen the arrays without bound.
     width = max(1, 2**23 // (quantity.layout.size + sum(map(len, centres.values()))))
 
-    def f(x: Array, output: Array) -> Array:
+    def f(compute: Compute, x: Array, output: Array) -> Array:
         x, output = np.broadcast_arrays(x, output)
         element, flat, rows = source[output.ravel()], x.ravel(), outputs[output.ravel()]
         part, column = np.divmod(ranks(element, laws[name].size), width)
@@ -138,7 +157,8 @@ def _mapped(quantity: Quantity, laws: Mapping[str, Density], name: str, outputs:
             own = np.flatnonzero(part == number)
             points: Points = {key: np.repeat(centre, column[own].max() + 1, axis=1) for key, centre in centres.items()}
             points[name][element[own], column[own]] = flat[own]
-            values[own] = quantity.compute(points)[rows[own], column[own]]
+            values[own] = compute(points)[rows[own], column[own]]
         return values.reshape(x.shape)
 
-    return Mapped(laws[name], source, f, quantity.discrete)
+    value, *margins = (partial(f, compute) for compute in (quantity.compute, *quantity.margins))
+    return Mapped(laws[name], source, value, quantity.discrete, may_jump=quantity.may_jump, margins=margins)

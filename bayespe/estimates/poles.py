@@ -8,12 +8,11 @@ from collections.abc import Callable
 import numpy as np
 
 from bayespe.estimates.quantity import Quantity
+from bayespe.estimates.region import Region
 from bayespe.graph.nodes import walk
-from bayespe.laws.density import Density
 from bayespe.laws.joint import Points
 from bayespe.numbers import Array
 from bayespe.numerics.line import from_real, to_real
-from bayespe.solvers.solution import Solution
 
 #: In posterior sds. Beyond 40, a Normal density is zero in floating point.
 _STEPS = np.sinh(np.linspace(-1, 1, 96) * np.arcsinh(40))
@@ -34,31 +33,39 @@ def may_have_poles(quantity: Quantity) -> bool:
 
 
 @np.errstate(all="ignore")
-def pole_orders(quantity: Quantity, exact: Solution, draws: Points) -> Array:
+def pole_orders(quantity: Quantity, region: Region, draws: Points, discrete: set[str]) -> Array:
     """For each element, the highest order of a pole toward -inf and toward +inf, along lines through one draw."""
-    start, rng = {name: draws[name][:, :1] for name in quantity.needs}, np.random.default_rng(0)
+    start, rng = {name: x[:, :1] for name, x in draws.items()}, np.random.default_rng(0)
     orders = np.zeros((len(quantity.compute(start)), 2))
-    tied = {name for pair in exact.support.ordered for name, _ in pair}
-    for name in sorted(quantity.needs - tied):
-        if exact.spec.parameters[name].discrete or exact.spec.parameters[name].bijection is not None:
-            continue
-        law = exact.laws.get(name)
-        bounds = law.bounds() if isinstance(law, Density) else (exact.support.lower[name], exact.support.upper[name])
-        lower, upper = (bound.reshape(-1, 1) for bound in bounds)
-        sd = to_real(draws[name], lower, upper).std(axis=1, keepdims=True)
-        # All elements together, which finds a zero of each or of their sum; then at odds, for their differences.
-        for direction in [sd] + [sd * rng.uniform(-1, 1, sd.shape)] * (len(sd) > 1):
-            orders = np.maximum(orders, _orders(_line(quantity, start, name, direction, lower, upper), len(orders)))
+    for name in sorted(quantity.needs - discrete):
+        x = draws[name]
+        # Without bounds, only the stretch that the draws cover is known to be possible.
+        bounds = region.bounds.get(name, np.stack([x.min(axis=1), x.max(axis=1)])[..., None])
+        if straight := name in region.tied or name not in region.bounds:
+            directions = [x[:, [k]] - start[name] for k in (1, 2)]
+        else:
+            # All elements together, which finds a zero of each or of their sum; then at odds, for their differences.
+            sd = to_real(x, *bounds).std(axis=1, keepdims=True)
+            directions = [sd] + [sd * rng.uniform(-1, 1, sd.shape)] * (len(sd) > 1)
+            directions += [0 * sd + sd.max()] * any(name == own for (own, _), _ in region.ordered)
+        for direction in directions:
+            along = _line(quantity, region, start, name, direction, bounds, straight)
+            orders = np.maximum(orders, _orders(along, len(orders)))
     return orders
 
 
-def _line(quantity: Quantity, start: Points, name: str, direction: Array, lower: Array, upper: Array) -> Along:
+def _line(
+    quantity: Quantity, region: Region, start: Points, name: str, direction: Array, bounds: Array, straight: bool
+) -> Along:
+    """A line in the unconstrained coordinates, or a ``straight`` one, which keeps the sums that both its ends keep."""
+    lower, upper = bounds
     origin = to_real(start[name], lower, upper)
 
     def compute(steps: Array) -> Array:
-        x = from_real(origin + direction * steps, lower, upper)
+        x = start[name] + direction * steps if straight else from_real(origin + direction * steps, lower, upper)
         points = {other: np.repeat(value, x.shape[1], axis=1) for other, value in start.items()}
-        return quantity.compute(points | {name: np.where((lower < x) & (x < upper), x, np.nan)})
+        points[name] = np.where((lower < x) & (x < upper), x, np.nan)
+        return np.where(region.in_order(points), quantity.compute(points), np.nan)
 
     def along(element: Array, steps: Array) -> Array:
         distinct, place = np.unique(steps, return_inverse=True)

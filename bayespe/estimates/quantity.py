@@ -1,20 +1,28 @@
 """What can be estimated: a variable, a Deterministic, or a user's function of them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bayespe.arguments import real_array, refusal
 from bayespe.errors import InputError
-from bayespe.functions import VARIADIC, by_name, parameters_of
-from bayespe.graph.nodes import Node
+from bayespe.functions import VARIADIC, by_name, margins_in, parameters_of
+from bayespe.graph.nodes import Node, operation, varying
 from bayespe.labels import Layout, layout_of
 from bayespe.laws.joint import Points
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.line import finite_or
+
+#: From flat points to an array with a row for each element.
+type Compute = Callable[[Points], Array]
+
+_COMPARISONS = {"ge", "gt", "le", "lt", "maximum", "minimum"}
+_STEPS = _COMPARISONS | {"clip", "floor", "ceil", "sign", "mod", "intdiv", "Opaque"}
+_MOST_MARGINS = 8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -22,16 +30,24 @@ class Quantity:
     layout: Layout
     #: The free variables that it depends on.
     needs: frozenset[str]
-    #: From flat points to an array with a row for each element.
-    compute: Callable[[Points], Array]
+    compute: Compute
     #: The name, if it is a free variable itself.
     variable: str | None = None
     node: Node | None = None
     discrete: bool = False
+    #: Whether it may have steps or corners, as any function of a user's may.
+    may_jump: bool = False
+    #: Differences that cross zero where an element is known to have one.
+    margins: tuple[Compute, ...] = ()
 
 
 def count_of(points: Points) -> int:
     return max((x.shape[1] for x in points.values()), default=1)
+
+
+def _aligned(margin: Array, size: int, count: int) -> Array:
+    """A margin with a row for each element; NaN if it is not known which elements it concerns."""
+    return np.broadcast_to(margin if len(margin) in (1, size) else np.nan, (size, count))
 
 
 def of_variable(name: str, layout: Layout, discrete: bool = False) -> Quantity:
@@ -44,12 +60,28 @@ def of_model(spec: Spec) -> dict[str, Quantity]:
     """The free variables and Deterministics."""
 
     def deterministic(name: str, node: Node) -> Quantity:
+        def run(nodes: list[Node], points: Points) -> list[Array]:
+            return spec.run(nodes, {name: points[name].astype(spec.node(name).dtype) for name in node.free})
+
         def compute(points: Points) -> Array:
-            values = spec.run([node], {name: points[name].astype(spec.node(name).dtype) for name in node.free})[0]
+            values = run([node], points)[0]
             return np.broadcast_to(values, (len(values), count_of(points)))
 
+        def margin(difference: Node, points: Points) -> Array:
+            return _aligned(run([difference], points)[0], layout.size * spec.batch, count_of(points))
+
+        layout, discrete = layout_of(spec, name), node.dtype != "float64"
+        steps = [own for own in varying([node]) if own.kind in _STEPS or (own.args and own.dtype != "float64")]
+        comparisons = [own for own in steps if own.kind in _COMPARISONS and len(own.args) == 2][:_MOST_MARGINS]
+        margins = tuple(partial(margin, operation("sub", "float64", c.ndim, c.op, c.args)) for c in comparisons)
         return Quantity(
-            layout=layout_of(spec, name), needs=node.free, compute=compute, node=node, discrete=node.dtype != "float64"
+            layout=layout,
+            needs=node.free,
+            compute=compute,
+            node=node,
+            discrete=discrete,
+            may_jump=bool(steps),
+            margins=margins,
         )
 
     found = {name: of_variable(name, layout_of(spec, name), own.discrete) for name, own in spec.parameters.items()}
@@ -163,16 +195,39 @@ def of_function(
             for argument, name in names.items()
         }
 
-    run, values = batched(title, by_name(function), inputs(examples(needs)))
+    run, values = batched(title, by_name(function), shown := inputs(examples(needs)))
     if not values.size:
         raise InputError(f"The result of {title} is empty. It must have at least one number.")
     shape = values.shape[:-1]
     layout = next(
         (known[name].layout for name in names.values() if known[name].layout.shape == shape), Layout.plain(label, shape)
     )
+
+    def margins(arrays: Mapping[str, Array]) -> list[Array]:
+        """Those that have the draws along their first or last axis, and otherwise the shape of the result."""
+        count = next(iter(arrays.values())).shape[-1]
+        found = [
+            np.moveaxis(x, 0, -1) if x.shape == (count, *shape) != (*shape, count) else x
+            for x in margins_in(run, arrays)
+        ]
+        return [x.reshape(-1, count) for x in found if x.shape in ((*shape, count), (count,))][:_MOST_MARGINS]
+
+    def margin(number: int, points: Points) -> Array:
+        found = margins(inputs(points))
+        return _aligned(found[number] if number < len(found) else np.empty(0), layout.size, count_of(points))
+
     return Quantity(
         layout=layout,
         needs=needs,
+        may_jump=True,
+        margins=tuple(partial(margin, number) for number in range(len(margins(shown)))),
         discrete=values.dtype.kind != "f",
         compute=lambda points: np.asarray(run(inputs(points)), float).reshape(layout.size, -1),
     )
+
+
+def as_event(label: str, quantity: Quantity, examples: Points) -> Quantity:
+    values = quantity.compute(examples)
+    if len(other := values[(values != 0) & (values != 1) & ~np.isnan(values)]):
+        raise refusal(f"The event '{label}'", "True or False, as a comparison is", other[0].item())
+    return quantity if quantity.discrete else replace(quantity, discrete=True)

@@ -1,13 +1,15 @@
 """Estimates from draws, beside whatever is known exactly. Each comes whole from the route with the smaller error."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from bayespe.errors import Unavailable
 from bayespe.estimates.derived import LARGEST_SAMPLE
+from bayespe.estimates.moments import guaranteed_moments
 from bayespe.estimates.quantity import Quantity, of_model, of_variable
 from bayespe.estimates.source import Ask, ExactSource, Source
 from bayespe.laws.draws import Chains, Reweighted
@@ -57,6 +59,8 @@ class SampledSource(Source):
                 )
             else:
                 law = Chains(draws.by_chain(quantity.compute(draws.points)), draws.controls, discrete=quantity.discrete)
+            if isinstance(law, Chains | Reweighted):
+                law.moments = partial(guaranteed_moments, self.exact, replace(quantity))  # A copy, to free the key.
             self._chains[quantity] = law
         return self._chains[quantity]
 
@@ -76,7 +80,7 @@ class SampledSource(Source):
         failed = exact.code >= Status.HEAVY_TAILS.code
         if not quantity.needs or (exact.route != "simulation" and not failed.any()):
             return exact
-        sampled = ask(self.with_poles(self.chains(quantity), quantity)).by("draws")
+        sampled = ask(self.with_tails(self.chains(quantity), quantity)).by("draws")
         # What the exact law shows not to exist, draws cannot bring back.
         lost = np.isnan(sampled.error).sum() - np.isnan(exact.error).sum()
         absent = (np.isnan(exact.error) & ~failed & np.isfinite(sampled.error)).any()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,10 +12,13 @@ from bayespe.errors import Unavailable
 from bayespe.estimates.derived import derived_law
 from bayespe.estimates.poles import may_have_poles, pole_orders
 from bayespe.estimates.quantity import Quantity, at_point, of_model
+from bayespe.estimates.rays import rays_through
+from bayespe.estimates.region import Region
 from bayespe.laws.draws import Replicates
 from bayespe.laws.joint import Points
 from bayespe.laws.law import Known, Law, Stitched
 from bayespe.laws.singular import Singular
+from bayespe.laws.unseen import Rays, Unseen
 from bayespe.numbers import Array, Numbers
 from bayespe.sampling.bridge import Evidence
 from bayespe.solvers.prior import require_proper_prior
@@ -42,6 +45,7 @@ class Source(ABC):
     def __init__(self) -> None:
         self._laws: WeakKeyDictionary[Quantity, Law] = WeakKeyDictionary()
         self._answered: WeakKeyDictionary[Quantity, dict[Any, Numbers]] = WeakKeyDictionary()
+        self._known_rays: WeakKeyDictionary[Quantity, Rays] = WeakKeyDictionary()
         self._poles: WeakKeyDictionary[Quantity, Array] = WeakKeyDictionary()
 
     def law(self, quantity: Quantity) -> Law:
@@ -70,15 +74,38 @@ class Source(ABC):
         return None
 
     def answer(self, quantity: Quantity, ask: Ask) -> Numbers:
-        return ask(self.with_poles(self.law(quantity), quantity))
+        return ask(self.with_tails(self.law(quantity), quantity))
 
-    def with_poles(self, law: Law, quantity: Quantity) -> Law:
-        if self.exact is None or isinstance(law, Known) or not may_have_poles(quantity):
+    @cached_property
+    def region(self) -> Region:
+        return Region() if self.exact is None else Region.of(self.exact)
+
+    def with_tails(self, law: Law, quantity: Quantity) -> Law:
+        """The law, with what the quantity does where the law's own draws or nodes do not go."""
+        if isinstance(law, Known):
+            return law
+        if law.unseen.any():
+            law = Unseen(law, partial(self._rays, quantity), quantity.may_jump)
+        if not may_have_poles(quantity):
             return law
         if quantity not in self._poles:
-            draws = self.draws(16, np.random.default_rng(0), quantity.needs)
-            self._poles[quantity] = pole_orders(quantity, self.exact, draws)
+            self._poles[quantity] = pole_orders(quantity, self.region, self._some_draws(quantity, 16), self._discrete)
         return Singular(law, self._poles[quantity]) if self._poles[quantity].any() else law
+
+    @property
+    def _discrete(self) -> set[str]:
+        return {name for name, quantity in self.quantities.items() if quantity.discrete}
+
+    def _some_draws(self, quantity: Quantity, count: int) -> Points:
+        draws = self.draws(count, np.random.default_rng(0), quantity.needs)
+        return {name: draws[name] for name in sorted(quantity.needs)}
+
+    def _rays(self, quantity: Quantity) -> Rays:
+        if quantity not in self._known_rays:
+            count = int(np.clip(2**20 // sum(self.quantities[name].layout.size for name in quantity.needs), 64, 2000))
+            draws = self._some_draws(quantity, count)
+            self._known_rays[quantity] = rays_through(quantity, draws, self.region, self._discrete)
+        return self._known_rays[quantity]
 
     def estimate(self, title: str, quantity: Quantity) -> Numbers:
         """The "mean", "median" or "sd", or each element's own "mode"."""

@@ -108,7 +108,7 @@ class Controls:
         return (1 - self._by_fold(pulls.sum(axis=0) - pulls, terms).astype(float)) / terms.shape[1]
 
     def _error(self, adjusted: Array) -> Array:
-        return _CAUTION * chains.standard_error(adjusted.reshape(-1, *self.shape))
+        return _CAUTION * chains.cautious_error(adjusted.reshape(-1, *self.shape))
 
     def adjusted_mean(self, values: Array) -> Array:
         flat = values.reshape(len(values), -1)

@@ -93,7 +93,10 @@ class Density(Law):
     def quantile(self, q: float) -> Numbers:
         doubt = (self.table.error + self.error + 1e-15)[:, None]
         low, value, high = self.ppf(np.clip(q + doubt * [-1, 0, 1], 0, 1), self.rows).T
-        return Numbers.of(value, 0.0 if self.discrete and doubt.max() < 1e-9 else (high - low) / 2)
+        # Beyond the table, a quantile is somewhere between its end and the bound.
+        gap = np.where(self.table.beyond(q), np.abs(np.transpose(self.bounds()) - value[:, None]), 0).sum(axis=1)
+        found = Numbers.of(value, gap + (0.0 if self.discrete and doubt.max() < 1e-9 else (high - low) / 2))
+        return found.without(gap == np.inf, Status.NOT_CONVERGED)
 
     def mode(self) -> Numbers:
         if not self.line.costly:

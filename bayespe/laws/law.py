@@ -41,6 +41,15 @@ class Law(ABC):
     def spread(self, q: Array) -> Array:
         """Plain quantiles, a row for each element: good enough to scan or draw with."""
 
+    def spread_error(self, q: Array) -> Array:
+        """The error of ``spread`` at one level for each element."""
+        return self.quantile(float(np.clip(np.median(q), 1e-3, 1 - 1e-3))).error
+
+    @property
+    def unseen(self) -> Array:
+        """For each element, the probability of a region that the law may know nothing of."""
+        return np.zeros(self.size)
+
     def rough(self, g: Function, breaks: Array | None = None) -> Array:
         """E[g] alone, for a search: no error, and no judgement of the tails."""
         return self.expect(g, breaks).value
@@ -104,6 +113,13 @@ class Stitched(Law):
 
     def spread(self, q: Array) -> Array:
         return np.concatenate([law.spread(q if q.ndim == 1 else q[at]) for at, law in self.parts])[self.order]
+
+    def spread_error(self, q: Array) -> Array:
+        return np.concatenate([law.spread_error(q[at]) for at, law in self.parts])[self.order]
+
+    @property
+    def unseen(self) -> Array:
+        return np.concatenate([law.unseen for _, law in self.parts])[self.order]
 
     def centre(self) -> Array:
         return np.concatenate([law.centre() for _, law in self.parts])[self.order]

@@ -1,6 +1,6 @@
 """A function of an exact marginal, where each output depends on one element."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -9,16 +9,34 @@ from scipy import special
 from bayespe.laws.density import Density
 from bayespe.laws.draws import Replicates
 from bayespe.laws.law import Function, Law
+from bayespe.laws.tabulated import Tabulated
 from bayespe.numbers import Array, Numbers, Status
-from bayespe.numerics.line import Line, finite_or, ranks
+from bayespe.numerics.breaks import crossings, jumps, subdivided
+from bayespe.numerics.line import Line, distinct, finite_or, inside, ranks
 from bayespe.numerics.optimise.univariate import maximise
+
+_SCORES = np.linspace(-8, 8, 65)
+_WIDEST_CELL = np.diff(special.ndtr(_SCORES)).max()
 
 
 class Mapped(Law):
-    """Output ``i`` is ``f(x, i)``, with x distributed as element ``source[i]`` of ``base``."""
+    """Output ``i`` is ``f(x, i)``, with x distributed as element ``source[i]`` of ``base``.
 
-    def __init__(self, base: Density, source: Array, f: Function, discrete: bool = False) -> None:
+    If it ``may_jump``, it is scanned for jumps. ``margins`` are functions that cross zero where it is known to.
+    """
+
+    def __init__(
+        self,
+        base: Density | Tabulated,
+        source: Array,
+        f: Function,
+        discrete: bool = False,
+        *,
+        may_jump: bool = False,
+        margins: Sequence[Function] = (),
+    ) -> None:
         self.base, self.source, self.f = base, source, np.errstate(all="ignore")(f)
+        self.may_jump, self.margins = may_jump and not base.discrete, margins
         self.size, self.discrete = len(source), discrete or base.discrete
         self._rows = np.arange(self.size)[:, None]
 
@@ -42,8 +60,38 @@ class Mapped(Law):
 
         return composed
 
+    @cached_property
+    def _grid(self) -> Array:
+        """Values of each output's argument, out to where probabilities end in floating point."""
+        centre, scale = (x[self.source, None] for x in (self.base.centre(), self.base.scale()))
+        body = self.base.ppf(special.ndtr(_SCORES), self.source[:, None])
+        floor, ceiling = (bound[self.source, None] for bound in inside(*self.base.bounds()))
+        return np.sort(np.hstack([body, centre + scale * [-40, -20, -12, 12, 20, 40]]).clip(floor, ceiling), axis=1)
+
+    @property
+    def _parts(self) -> int:
+        """Into how many a scan cuts each cell of the grid."""
+        return int(np.clip(2**12 // self.size, 1, 128))
+
+    @cached_property
+    def _jumps(self) -> Array:
+        if not self.may_jump:
+            return np.empty((self.size, 0))
+        grid = subdivided(self._grid, self._parts)
+        return distinct(np.hstack([jumps(self.f, grid), *(crossings(margin, grid) for margin in self.margins)]))
+
+    @property
+    def unseen(self) -> Array:
+        """An event whose conditions could not be read, and that the scan did not meet, may lie within one cell."""
+        blind = self.may_jump and self.discrete and not self.margins and np.isnan(self._jumps).all(axis=1)
+        return self.base.unseen[self.source] + blind * _WIDEST_CELL / self._parts
+
     def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
-        return self._by_layer(lambda output, used: self.base.expect(self._composed(g, output, used)))
+        cuts = [self._jumps]
+        for at in () if breaks is None or self.base.discrete else breaks.T:
+            cuts.append(crossings(lambda x, output, at=at: self.f(x, output) - at[output], self._grid))  # type: ignore[misc]
+        own = np.hstack(cuts)
+        return self._by_layer(lambda output, used: self.base.expect(self._composed(g, output, used), own[output]))
 
     def log_expect(self, log_g: Function) -> Numbers:
         return self._by_layer(lambda output, used: self.base.log_expect(self._composed(log_g, output, used)))
@@ -74,6 +122,10 @@ class Mapped(Law):
         values = self._at(np.where(direction > 0, q, np.minimum(1 - q + 2e-12 * self.base.discrete, 1)))
         return values if direction.all() else np.where(direction == 0, self._sample.spread(q), values)
 
+    def spread_error(self, q: Array) -> Array:
+        errors = super().spread_error(q)
+        return errors if self._direction.all() else np.where(self._direction == 0, self._sample.spread_error(q), errors)
+
     def _carried(self, numbers: Numbers) -> Numbers:
         lower, upper = (bound[self.source, None] for bound in self.base.bounds())
         points = np.clip(numbers.value[:, None] + np.nan_to_num(numbers.error)[:, None] * [-1, 0, 1], lower, upper)
@@ -89,10 +141,10 @@ class Mapped(Law):
     @np.errstate(all="ignore")
     def mode(self) -> Numbers:
         grid = self._at(np.linspace(0.001, 0.999, 64))
-        if not self._direction.all() or (not self.base.discrete and (np.diff(grid) == 0).any()):
-            return self._sample.mode()
-        if self.base.discrete:
+        if self._direction.all() and self.base.discrete:
             return self._carried(self.base.mode()[self.source])
+        if not self._direction.all() or (np.diff(grid) == 0).any() or not isinstance(base := self.base, Density):
+            return self._sample.mode()
         lower, upper = (bound[self.source] for bound in self.base.bounds())
         centre, scale = self.base.centre()[self.source], self.base.scale()[self.source]
 
@@ -100,7 +152,7 @@ class Mapped(Law):
             room = np.min([x - lower[output], upper[output] - x, np.abs(x - centre[output]) + scale[output]], axis=0)
             low, high = x - 1e-4 * room, x + 1e-4 * room
             slope = np.abs(self.f(high, output) - self.f(low, output)) / (high - low)
-            return np.where(slope > 0, self.base.logpdf(x, self.source[output]) - np.log(slope), np.nan)
+            return np.where(slope > 0, base.logpdf(x, self.source[output]) - np.log(slope), np.nan)
 
         hints = self.base.ppf(special.ndtr(np.linspace(-6, 6, 49)), self.source[:, None])
         found = maximise(Line(curve=curve, lower=lower, upper=upper, hints=hints, density=0))

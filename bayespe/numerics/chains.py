@@ -71,6 +71,16 @@ def standard_error(draws: Array) -> Array:
     return draws.std(axis=(-1, -2)) / np.sqrt(effective_size(draws))
 
 
+def cautious_error(draws: Array) -> Array:
+    """The standard error, and what two more draws like the most extreme would change.
+
+    A mean that rests on a few draws has a variance that is too small just when they were too few.
+    """
+    mean, count = draws.mean(axis=(-1, -2)), draws.shape[-1] * draws.shape[-2]
+    farthest = np.maximum(draws.max(axis=(-1, -2)) - mean, mean - draws.min(axis=(-1, -2)))
+    return np.hypot(standard_error(draws), 2 * farthest / count)
+
+
 @np.errstate(all="ignore")
 def tail_shape(draws: Array) -> Array:
     """The Pareto shape of the heavier tail (Zhang and Stephens 2009). Moments from order 1 / shape are infinite."""

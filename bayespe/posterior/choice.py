@@ -64,12 +64,15 @@ def decide(source: Source, losses: Mapping[str, Quantity]) -> Decision:
         raise InputError(f"The losses have different shapes: { {name: q.layout.shape for name, q in losses.items()} }.")
     needs, rows = frozenset().union(*(quantity.needs for quantity in losses.values())), np.arange(layout.size)
 
+    margins = tuple(margin for q in losses.values() if q.layout.size == layout.size for margin in q.margins)
+
     def mean(combine: Callable[[Array], Array]) -> Numbers:
         def compute(points: Points) -> Array:
             shape = layout.size, count_of(points)
             return combine(np.stack([np.broadcast_to(q.compute(points), shape) for q in losses.values()]))
 
-        return source.answer(Quantity(layout=layout, needs=needs, compute=compute), lambda law: law.mean())
+        quantity = Quantity(layout=layout, needs=needs, compute=compute, may_jump=True, margins=margins)
+        return source.answer(quantity, lambda law: law.mean())
 
     each = [
         source.answer(quantity, lambda law: law.mean())[rows % quantity.layout.size] for quantity in losses.values()
@@ -77,13 +80,17 @@ def decide(source: Source, losses: Mapping[str, Quantity]) -> Decision:
     value, error = np.array([found.value for found in each]), np.array([found.error for found in each])
     best = np.fmin(value, np.inf).argmin(axis=0)
     known = ~np.isnan(value).any(axis=0) & (value < np.inf).any(axis=0)
-    close = ~known
+    close, unmet = ~known, error * np.array([[q.discrete] for q in losses.values()])
     for index in range(len(each)):
         lead = value[index] - value[best, rows]
         # The errors of two losses are mostly shared, so only the error of their difference can tell.
         if (doubtful := (best != index) & (lead <= 3 * (error[index] + error[best, rows]))).any():
             paired = mean(lambda x, index=index: x[index] - x[best, rows])  # type: ignore[misc]
-            close |= doubtful & ~(paired.value > 3 * paired.error + 1e-12 * np.abs(value[index]))
+            # Where the difference never varies, it has not met the event that a loss's own error allows for.
+            doubt = np.where(
+                paired.error > 1e-13 * np.abs(paired.value), paired.error, unmet[index] + unmet[best, rows]
+            )
+            close |= doubtful & ~(paired.value > 3 * doubt + 1e-12 * np.abs(value[index]))
     regret = mean(lambda x: x[best, rows] - x.min(axis=0))
     names = np.array([*map(str, losses), ""])[np.where(known, best, -1)]
     return Decision(

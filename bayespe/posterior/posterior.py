@@ -1,6 +1,7 @@
 """One Posterior, whatever produced it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from html import escape
 from os import PathLike
@@ -29,7 +30,7 @@ from bayespe.arguments import (
 )
 from bayespe.conjugate.scalars import Mixture
 from bayespe.errors import InputError, Unavailable
-from bayespe.estimates.quantity import Quantity, of_function
+from bayespe.estimates.quantity import Quantity, as_event, of_function
 from bayespe.labels import Estimate, Layout, dataset
 from bayespe.laws.interval import interval_ends
 from bayespe.laws.law import Law
@@ -296,6 +297,31 @@ class Posterior:
             self._ask("median" if level == 0.5 else level, quantities, losses.Pinball(level).action) for level in levels
         ]
         return _result(_interleaved(parts), quantities, error, {"quantile": levels} if np.iterable(q) else None)
+
+    def probability(self, event: Callable[..., ArrayLike] | Mapping[str, Term]) -> Estimate:
+        """The posterior probability of an event.
+
+        Parameters
+        ----------
+        event : function or dict
+            A function of variables by name that returns True or False, such as ``lambda p: p > 0.5``, or a dict of
+            labels mapped to such functions.
+
+        Returns
+        -------
+        Estimate
+            The probability with its error, element by element for vectors.
+        """
+        if not callable(event) and not isinstance(event, Mapping):
+            raise refusal("event", "a function of variables that returns True or False, or a dict of them", event)
+        quantities = {
+            label: as_event(label, quantity, self._source.draws(64, np.random.default_rng(0), quantity.needs))
+            for label, quantity in self._select(event).items()
+        }
+        found = self._ask(None, quantities, lambda law: law.mean())
+        return Estimate(
+            {label: replace(x, value=x.value.clip(0, 1)) for label, x in found.items()}, _layouts(quantities)
+        )
 
     def _ends(self, prob: float, kind: str, quantities: Mapping[str, Quantity]) -> list[dict[str, Numbers]]:
         prob, kind = probability("prob", prob), one_of("kind", kind, ("eti", "hdi"))

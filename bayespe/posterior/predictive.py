@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from bayespe.conjugate.predictive import closed_predictive
 from bayespe.errors import InputError, Unavailable
-from bayespe.estimates.derived import LARGEST_SAMPLE
+from bayespe.estimates.derived import LARGEST_SAMPLE, from_marginals
 from bayespe.estimates.quantity import Quantity, of_variable
+from bayespe.estimates.region import Region
 from bayespe.estimates.sampled import SampledSource
 from bayespe.estimates.source import Ask, Source
 from bayespe.graph.evaluate import Misfit
@@ -21,7 +22,6 @@ from bayespe.laws.density import Density
 from bayespe.laws.draws import Chains, Replicates
 from bayespe.laws.joint import Points
 from bayespe.laws.law import Known, Law
-from bayespe.laws.mapped import Mapped
 from bayespe.model.data import as_inputs, with_data
 from bayespe.model.gaps import unpredictable
 from bayespe.model.records import Factor
@@ -31,6 +31,8 @@ from bayespe.model.spec import Spec
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.pipeline.route import Fit
 from bayespe.solvers.prior import replicate
+
+_ANYWHERE = {"Normal", "StudentT", "Cauchy", "Laplace", "Logistic", "Gumbel", "SkewNormal", "MvNormal", "MvStudentT"}
 
 
 def predictive_fit(fit: Fit, data: Mapping[str, Any] | None) -> Fit:
@@ -151,31 +153,34 @@ class PredictiveSource(Source):
         return self._observations(points, rng), (16, count), weights
 
     def _law(self, quantity: Quantity) -> Law:
-        size = quantity.layout.size
         if quantity.variable in self.closed:
             return self.closed[quantity.variable]
         if not quantity.needs:
             return Known(Numbers.of(quantity.compute({})[:, 0]))
-        only = self.closed.get(min(quantity.needs)) if len(quantity.needs) == 1 else None
-        if isinstance(only, Density) and only.size == size == 1:
-            name = min(quantity.needs)
-            return Mapped(
-                only,
-                np.zeros(1, int),
-                lambda x, e: quantity.compute({name: np.reshape(x, (1, -1))}).reshape(np.shape(x)),
-                quantity.discrete,
-            )
+        law = from_marginals(quantity, self.closed, partial(self._simulated, quantity))
+        assert law is not None
+        return law
+
+    def _simulated(self, quantity: Quantity, wanted: Array) -> Law:
+        size = int(wanted.sum())
         if isinstance(self.parent, SampledSource) and not self.parent.trusted:
             return Known(Numbers.withheld(size, Status.UNRELIABLE))
         if self._size * 2**12 > LARGEST_SAMPLE:
             return Known(Numbers.withheld(size, Status.TOO_LARGE))
         points, shape, weights = self._sample
-        values = quantity.compute(points).reshape(size, *shape)
-        return (
-            Chains(values, discrete=quantity.discrete)
-            if isinstance(weights, str)
-            else Replicates(values, weights, discrete=quantity.discrete)
-        )
+        values = quantity.compute(points)[wanted].reshape(size, *shape)
+        if not isinstance(weights, str):
+            return Replicates(values, weights, discrete=quantity.discrete)
+        law = Chains(values, discrete=quantity.discrete)
+        law.count = self.parent.sample.count  # type: ignore[attr-defined]
+        return law
+
+    @cached_property
+    def region(self) -> Region:
+        bounds = {name: law.bounds() for name, law in self.closed.items() if isinstance(law, Density)}
+        for factor in (factor for factor in self.spec.observed if factor.distribution.family in _ANYWHERE):
+            bounds[factor.name] = np.outer([-1, 1], np.full(self.quantities[factor.name].layout.size, np.inf))  # type: ignore[assignment]
+        return Region({name: np.reshape(ends, (2, -1, 1)) for name, ends in bounds.items()})
 
     @cached_property
     def joint_mode(self) -> Mapping[str, Numbers]:

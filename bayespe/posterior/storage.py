@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, fields
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -12,16 +13,19 @@ import xarray as xr
 from scipy import special
 
 from bayespe.errors import InputError, Unavailable
+from bayespe.estimates.derived import from_marginals
 from bayespe.estimates.quantity import Quantity, of_variable
+from bayespe.estimates.region import Region
 from bayespe.estimates.sampled import SampledSource
 from bayespe.estimates.source import Ask, Source
 from bayespe.files import replacing
 from bayespe.labels import Layout, name_in_draws
 from bayespe.laws.controls import Controls
+from bayespe.laws.density import Density
 from bayespe.laws.draws import Chains
 from bayespe.laws.joint import Points
 from bayespe.laws.law import Known, Law
-from bayespe.laws.tabulated import SCORES, Tabulated
+from bayespe.laws.tabulated import SCORES, Tabulated, TabulatedCounts, probabilities_of
 from bayespe.numbers import STATUSES, Array, Numbers, Status
 from bayespe.pipeline.route import Fit
 from bayespe.posterior.stored_labels import decoded, encoded, for_netcdf, from_netcdf
@@ -61,7 +65,11 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
         for field in Numbers.ARRAYS:
             arrays[f"{field}_{number}"] = np.stack([getattr(found[name], field) for found in answers.values()])
         if not isinstance(law := source.law(quantity), Chains):
-            arrays[f"quantiles_{number}"] = law.spread(special.ndtr(SCORES))
+            arrays[f"quantiles_{number}"], arrays[f"unseen_{number}"] = law.spread(special.ndtr(SCORES)), law.unseen
+            if (probabilities := probabilities_of(law, arrays[f"quantiles_{number}"])) is not None:
+                arrays[f"probabilities_{number}"] = probabilities
+        if (bounds := law.bounds() if isinstance(law, Density) else source.region.bounds.get(name)) is not None:
+            arrays[f"bounds_{number}"] = np.reshape(bounds, (2, -1))
         if exact_draws is not None and name_in_draws(name, layouts) in tree["posterior"]:
             arrays[f"draws_{number}"] = quantity.compute(exact_draws).reshape(layout.size, 4, -1)
         if fit.diagnostics is not None and name in fit.diagnostics.r_hat:
@@ -71,6 +79,8 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
         "description": source.description,
         "notes": fit.notes,
         "marginal_map": source.marginal_map,
+        "ordered": source.region.ordered,
+        "tied": sorted(source.region.tied),
         "variables": variables,
         "labels": {dim: encoded(labels) for layout in layouts.values() for dim, labels in layout.coords.items()},
         "answers": list(answers),
@@ -182,7 +192,8 @@ class StoredSource(Source):
             np.array([Status(name).code for name in self.record["statuses"]], np.int8),
         )
         layouts = _layouts(self.record, {**posterior.indexes, **own.indexes})
-        self.quantities, self._tables, self._draws = {}, {}, {}
+        self.quantities, self._draws, bounds = {}, {}, {}
+        self._marginals: dict[str, Law] = {}
         self._answers: dict[tuple[Any, str | None], Numbers] = {}
         for number, (variable, (name, layout)) in enumerate(
             zip(self.record["variables"], layouts.items(), strict=True)
@@ -194,7 +205,9 @@ class StoredSource(Source):
                 (key, name): Numbers(value[i], error[i], codes[code[i]], routes[i]) for i, key in enumerate(keys)
             }
             if f"quantiles_{number}" in own:
-                self._tables[name] = own[f"quantiles_{number}"].values
+                self._marginals[name] = self._marginal(own, number, name)
+            if f"bounds_{number}" in own:
+                bounds[name] = own[f"bounds_{number}"].values[..., None]
             if variable["draws_hold"] and name_in_draws(name, layouts) in posterior:
                 chains = posterior[name_in_draws(name, layouts)].values
                 self._draws[name] = (
@@ -202,6 +215,8 @@ class StoredSource(Source):
                     if f"draws_{number}" in own
                     else np.moveaxis(chains.reshape(*chains.shape[:2], -1), 2, 0)
                 )
+        ordered = tuple((tuple(a), tuple(b)) for a, b in self.record.get("ordered", ()))
+        self.region = Region(bounds, ordered, frozenset(self.record.get("tied", ())))
         self._controls = (
             Controls(own["controls"].values[0], own["controls"].values[1], self.record["lost"])
             if "controls" in own
@@ -217,31 +232,45 @@ class StoredSource(Source):
         return not self.record.get("marginal_map")
 
     def answer(self, quantity: Quantity, ask: Ask) -> Numbers:
-        saved = self._answers.get(("median", quantity.variable))
+        only = None if isinstance(self.law(quantity), Chains) else min(quantity.needs, default=None)
+        saved = self._answers.get(("median", quantity.variable or only))
         return super().answer(quantity, ask).by(saved.route if saved else "draws")
 
     def recalled(self, key: Any, quantity: Quantity) -> Numbers | None:
         return self._answers.get((key, quantity.variable))
 
+    def _marginal(self, own: xr.Dataset, number: int, name: str) -> Law:
+        median, table = self._answers["median", name], own[f"quantiles_{number}"].values
+        if np.isnan(median.value).any():
+            return Known(median)
+        if f"probabilities_{number}" in own:
+            return TabulatedCounts(table, own[f"probabilities_{number}"].values)
+        # Older files give the error of the draws' median beside an exact table.
+        floor = 0 * median.error if not median.route and self.method in ("nuts", "mcmc") else median.error
+        return Tabulated(table, floor, self.quantities[name].discrete, np.asarray(own.get(f"unseen_{number}", 0.0)))
+
     def _law(self, quantity: Quantity) -> Law:
-        if quantity.variable in self._tables:
-            median = self._answers["median", quantity.variable]
-            if np.isnan(median.value).any():
-                return Known(median)
-            # Older files give the error of the draws' median beside an exact table.
-            floor = 0 * median.error if not median.route and self.method in ("nuts", "mcmc") else median.error
-            return Tabulated(self._tables[quantity.variable], floor, quantity.discrete)
+        if quantity.variable in self._marginals:
+            return self._marginals[quantity.variable]
         if not quantity.needs:
             return Known(Numbers.of(quantity.compute({})[:, 0]))
+        law = from_marginals(quantity, self._marginals, partial(self._sampled, quantity))
+        assert law is not None
+        return law
+
+    def _sampled(self, quantity: Quantity, wanted: Array) -> Law:
         if not quantity.needs <= set(self._draws):
-            return Known(Numbers.withheld(quantity.layout.size, Status.UNRELIABLE))
+            return Known(Numbers.withheld(int(wanted.sum()), Status.UNRELIABLE))
         shape = self._draws[min(quantity.needs)].shape[1:]
         values = quantity.compute({name: self._draws[name].reshape(-1, shape[0] * shape[1]) for name in quantity.needs})
-        return Chains(values.reshape(-1, *shape), self._controls, discrete=quantity.discrete)
+        return Chains(values[wanted].reshape(-1, *shape), self._controls, discrete=quantity.discrete)
 
     def draws(self, count: int, rng: np.random.Generator, names: frozenset[str] | None = None) -> Points:
         flat = {name: x.reshape(len(x), -1) for name, x in self._draws.items()}
         blank = {name: np.ones((quantity.layout.size, count)) for name, quantity in self.quantities.items()}
+        # Without draws only functions of one element are answered, for which the marginals will do.
+        for name in set(self._marginals) - set(flat):
+            blank[name] = self._marginals[name].spread(rng.random(blank[name].shape))
         return blank | {
             name: x[:, np.linspace(0, x.shape[1], count, endpoint=False).astype(int)] for name, x in flat.items()
         }

@@ -19,6 +19,9 @@ _SLOWEST_FALL, _SLOWEST_COSTLY_FALL, _SURE_FALL = 1e-7, 1e-4, 1e-3
 _IGNORED_TAIL = 300
 #: A tail whose power steepens by this much, and a tenth of itself, between two probes is bending over.
 _BENDING = 0.05
+#: Where a weight overflows, the integral is only known from below. It is this many times more if the weight grows
+#: within 0.1% as fast as the density falls.
+_OVERFLOW_DOUBT = 1e3
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -107,7 +110,7 @@ class DensityTable(ABC):
         step = np.diff(self._probe_logs, axis=2) + np.diff(self._probe_gaps, axis=2)
         if weight is not None:
             log_size, sign = weight(finite_or(self.probes, self.centre[:, None, None]), self._rows[..., None])
-            logs, step = weighted(logs, log_size), step + np.diff(log_size, axis=2)
+            logs, step = weighted(logs, log_size, overflow=-np.inf), step + np.diff(log_size, axis=2)
         rates = step / np.abs(np.diff(self._probe_gaps, axis=2))
         at_end = np.fmax(logs[..., 0] + self._probe_gaps[..., 0], -np.inf)
         return at_end, np.broadcast_to(sign, logs.shape)[..., 0], rates[..., 0], rates[..., 1]
@@ -136,9 +139,13 @@ class DensityTable(ABC):
         value = sums.value + (rest * sign).sum(axis=1)
         value = np.where(diverges.any(axis=1), np.where(diverges, sign * np.inf, 0).sum(axis=1), value)
         value = np.where(sums.shift == np.inf, np.sign(sums.value) * np.inf, value)
-        error = sums.error + doubt.sum(axis=1)
+        error = sums.error + doubt.sum(axis=1) + _OVERFLOW_DOUBT * sums.overflow
         shift = np.where(np.isfinite(sums.shift), sums.shift, 0.0)
         return Integral(shift, value, error, sums.size + rest.sum(axis=1), diverges)
+
+    def beyond(self, q: float) -> Array:
+        """Whether a quantile lies beyond the lower end of what was integrated, and beyond the upper."""
+        return self._rest > [q, 1 - q]
 
     @property
     def grain(self) -> Array:

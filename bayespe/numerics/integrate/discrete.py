@@ -50,12 +50,13 @@ class DiscreteTable(DensityTable):
             more = self._evaluate(needed, np.zeros(0, int))
             self.group, self.x, self.count, self.logs = map(np.concatenate, zip(known, more, strict=True))
             self._normalise()
-        logs, sign = self.logs - self.log_total[self.group], np.ones(1)
+        logs, log_size, sign = self.logs - self.log_total[self.group], np.zeros(1), np.ones(1)
         if weight is not None:
             log_size, sign = weight(self.x, self.group)
             logs = weighted(logs, log_size)
         stride = (self.count - 1) / (np.abs(self.x - self.centre[self.group]) + self.width[self.group])
-        parts = np.stack(np.broadcast_arrays(sign, 1.0, stride**2 + stride / self.count + 8 * EPSILON), axis=1)
+        error = stride**2 + stride / self.count + 8 * EPSILON
+        parts = np.stack(np.broadcast_arrays(sign, 1.0, error, log_size == np.inf), axis=1)
         return Sums.of(logs, parts, self.group, self.size)[0]
 
     def cdf(self, x: Array, group: Array) -> Array:

@@ -26,6 +26,7 @@ TO_INTEGRAL = chebyshev.chebint(TO_SERIES, lbnd=-1, scl=0.5, axis=1)
 WEIGHTS = TO_INTEGRAL.sum(axis=1)
 _HALVES = [TO_SERIES @ chebyshev.chebvander((_NODES + side) / 2, ORDER - 1).T for side in (-1, 1)]
 MOST_PANELS = 6000
+_LOG_LARGEST = np.log(np.finfo(float).max)
 
 
 def series_at(series: Array, t: Array) -> Array:
@@ -89,31 +90,34 @@ class Sums:
     value: Array
     size: Array
     error: Array
+    #: The part of the size from where the weight overflows, and is counted as the largest number that there is.
+    overflow: Array
 
     @classmethod
     def of(cls, logs: Array, parts: Array, group: Array, size: int) -> tuple["Sums", Array]:
-        """Adds up three columns that are each times exp(logs). Also gives the factor that each row got."""
+        """Adds up four columns that are each times exp(logs). Also gives the factor that each row got."""
         shift = group_max(logs, group, size)
         scale = np.where(logs == shift[group], logs > -np.inf, np.exp(logs - shift[group]))
         return cls(shift, *(np.bincount(group, scale * part, size) for part in parts.T)), scale
 
 
 def _measure(panels: Panels, weight: Weight | None) -> Array:
-    """Rows of (log scale, integral, integral of the size, error)."""
-    logs, sign = panels.logs, np.ones(1)
+    """Rows of a log scale and the four columns of Sums."""
+    logs, log_size, sign = panels.logs, np.zeros(1), np.ones(1)
     if weight is not None:
         log_size, sign = weight(panels.x, panels.group[:, None])
         logs = weighted(logs, log_size)
     top = logs.max(axis=1, initial=-np.inf)
     sizes = np.where(logs == top[:, None], 1.0, np.exp(logs - top[:, None]))
     values = sizes * sign
-    return np.stack([top, values @ WEIGHTS, sizes @ WEIGHTS, np.abs(values @ TO_SERIES[:, -2:]).sum(axis=1)], axis=1)
+    error, overflow = np.abs(values @ TO_SERIES[:, -2:]).sum(axis=1), (sizes * (log_size == np.inf)) @ WEIGHTS
+    return np.stack([top, values @ WEIGHTS, sizes @ WEIGHTS, error, overflow], axis=1)
 
 
-def weighted(logs: Array, log_size: Array) -> Array:
-    """log(p |g|) for a normalised p. A g that overflows or is NaN counts only where there is probability."""
-    lost = ((log_size == np.inf) & (logs < -700)) | (np.isnan(log_size) & (logs < -40))
-    return np.where(lost | (logs == -np.inf), -np.inf, logs + log_size)
+def weighted(logs: Array, log_size: Array, overflow: float = _LOG_LARGEST) -> Array:
+    """log(p |g|) for a normalised p. Where p is next to nothing, an infinite g is an overflow and a NaN is ignored."""
+    log_size = np.where((log_size == np.inf) & (logs < -700), overflow, log_size)
+    return np.where((np.isnan(log_size) & (logs < -40)) | (logs == -np.inf), -np.inf, logs + log_size)
 
 
 def refine(line: Line, panels: Panels, tolerance: float, weight: Weight | None = None) -> tuple[Panels, Sums]:

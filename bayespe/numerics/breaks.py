@@ -1,0 +1,74 @@
+"""Finds where functions of one variable cross zero or jump, so that they can be integrated between those places.
+
+A grid has a rising row for each function. So has each result, which is padded with NaN.
+"""
+
+import numpy as np
+from scipy.optimize import elementwise
+
+from bayespe.numbers import Array
+from bayespe.numerics.line import Curve, finite_or, leaders, padded
+
+#: For each function. Adaptive quadrature finds further ones by itself, unless they come in close pairs.
+_MOST_BREAKS = 64
+#: Between the cells of a fine grid, the change of a smooth function does not grow by this factor.
+_ABRUPT = 4
+
+
+def subdivided(grid: Array, parts: int) -> Array:
+    inner = grid[:, :-1, None] + np.diff(grid)[..., None] * np.arange(parts) / parts
+    return np.hstack([inner.reshape(len(grid), -1), grid[:, -1:]])
+
+
+def _largest(sizes: Array) -> tuple[Array, Array]:
+    """The rows and columns of each row's largest positive entries."""
+    row, column = np.nonzero(sizes > 0)
+    kept = leaders(sizes[row, column], row, _MOST_BREAKS)
+    return row[kept], column[kept]
+
+
+def _where_reached(f: Curve, level: Array, low: Array, high: Array, row: Array, size: int) -> Array:
+    if not len(row):
+        return np.empty((size, 0))
+    found = elementwise.find_root(
+        lambda x, row, level: f(x, row.astype(int)) - level, (low, high), args=(row, level), maxiter=60
+    )
+    return padded(found.x, row, size)
+
+
+@np.errstate(all="ignore")  # The function is the user's, and the grid reaches far out.
+def crossings(f: Curve, grid: Array) -> Array:
+    """The zeros of each function, also the pairs between two nodes where it dips through zero and back."""
+    values = f(grid, np.arange(len(grid))[:, None])
+    row, cell = _largest(1.0 * (np.diff(values > 0) & ~np.isnan(np.diff(values))))
+    low, high, size = grid[row, cell], grid[row, cell + 1], np.abs(values)
+    left, middle, right = size[:, :-2], size[:, 1:-1], size[:, 2:]
+    one_side = np.abs(np.sign(values[:, :-2]) + np.sign(values[:, 1:-1]) + np.sign(values[:, 2:])) == 3
+    dips = one_side & (middle < left) & (middle <= right) & (middle < np.maximum(left, right) * 0.9)
+    if dips.any():
+        at, node = _largest(1.0 * dips)
+        bracket, sign = grid[at, node + np.arange(3)[:, None]], np.sign(values[at, node])
+        dip = elementwise.find_minimum(
+            lambda x, at, sign: sign * f(x, at.astype(int)),
+            tuple(bracket),
+            args=(at, sign),
+            tolerances={"xrtol": 1e-14},
+        )
+        through = dip.f_x < 0
+        row = np.r_[row, at[through], at[through]]
+        low, high = np.r_[low, bracket[0, through], dip.x[through]], np.r_[high, dip.x[through], bracket[2, through]]
+    return _where_reached(f, np.zeros(len(row)), low, high, row, len(grid))
+
+
+@np.errstate(all="ignore")  # The same.
+def jumps(f: Curve, grid: Array) -> Array:
+    """Where each function changes far more within one cell than in a cell beside it, as at a step or a narrow peak."""
+    values = f(grid, np.arange(len(grid))[:, None])
+    change = np.abs(np.diff(values))
+    slopes = np.pad(change / np.diff(grid), ((0, 0), (1, 1)), mode="edge")
+    before, here, after = slopes[:, :-2], slopes[:, 1:-1], slopes[:, 2:]
+    # Steep growth has a steeper cell on one side, and rounding is no change.
+    abrupt = (here > _ABRUPT * np.minimum(before, after)) & (here >= 0.99 * np.maximum(before, after))
+    row, cell = _largest(finite_or(change, 0) * (abrupt & (change > 1e-9 * np.abs(values[:, 1:]))))
+    level = (values[row, cell] + values[row, cell + 1]) / 2
+    return _where_reached(f, level, grid[row, cell], grid[row, cell + 1], row, len(grid))
