@@ -19,6 +19,10 @@ from scipy import optimize, stats
 import bayespe as bpe
 from bayespe import losses
 
+# Numba looks for the coverage.py package, and finds this file whenever a script in this folder is run.
+if __name__ == "coverage":
+    raise ImportError("This is a benchmark, and not the coverage package.")
+
 LEVELS = [0.001, 0.05, 0.5, 0.95, 0.999]
 CHANCES = [0.3, 1e-2, 1e-3, 1e-4, 1e-6]
 #: What SciPy's own answers are good to, as a part of their size.

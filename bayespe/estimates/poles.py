@@ -42,7 +42,7 @@ def pole_orders(quantity: Quantity, region: Region, draws: Points, discrete: set
         # Without bounds, only the stretch that the draws cover is known to be possible.
         bounds = region.bounds.get(name, np.stack([x.min(axis=1), x.max(axis=1)])[..., None])
         if straight := name in region.tied or name not in region.bounds:
-            directions = [x[:, [k]] - start[name] for k in (1, 2)]
+            directions = [x[:, [k]] - start[name] for k in range(1, x.shape[1] if name in region.tied else 3)]
         else:
             # All elements together, which finds a zero of each or of their sum; then at odds, for their differences.
             sd = to_real(x, *bounds).std(axis=1, keepdims=True)

@@ -135,11 +135,12 @@ def arguments_of(
 
 
 def batched(
-    label: str, function: Callable[[Mapping[str, Any]], Any], examples: Mapping[str, Array]
+    label: str, function: Callable[[Mapping[str, Any]], Any], examples: Mapping[str, Array], *, far: bool = False
 ) -> tuple[Callable[..., Array], Array]:
     """A function of one draw, made to take arrays whose last axis runs over draws; and its values for the examples.
 
-    It is called on whole arrays only if that is seen to give the same as calling it draw by draw.
+    It is called on whole arrays only if that is seen to give the same as calling it draw by draw. ``far`` says that
+    it will also be called where the posterior hardly goes.
     """
 
     def checked(result: Any) -> Array:
@@ -149,9 +150,16 @@ def batched(
     def call(arrays: Mapping[str, Array]) -> Array:
         return checked(function({key: x.copy() for key, x in arrays.items()}))
 
-    def looped(arrays: Mapping[str, Array]) -> Array:
+    def lenient(draw: Mapping[str, Array]) -> Any:
+        """Far from the examples, ``math`` raises where NumPy gives inf or NaN."""
+        try:
+            return function(draw)
+        except (ValueError, ArithmeticError) as error:
+            return np.full(expected.shape[:-1], np.inf if isinstance(error, OverflowError) else np.nan)
+
+    def looped(arrays: Mapping[str, Array], one: Callable[..., Any] = lenient if far else function) -> Array:
         count = next(iter(arrays.values())).shape[-1]
-        results = [function({key: x[..., i].copy()[()] for key, x in arrays.items()}) for i in range(count)]
+        results = [one({key: x[..., i].copy()[()] for key, x in arrays.items()}) for i in range(count)]
         checked(results[0])  # By itself, so that the message shows what was returned.
         return np.moveaxis(checked(results), 0, -1)
 
@@ -159,7 +167,7 @@ def batched(
         return np.moveaxis(call({key: np.moveaxis(x, -1, 0) for key, x in arrays.items()}), 0, -1)
 
     with np.errstate(all="ignore"):
-        expected = looped(examples)
+        expected = looped(examples, function)
         for attempt in (call, leading):
             try:
                 result = attempt(examples)
@@ -195,7 +203,7 @@ def of_function(
             for argument, name in names.items()
         }
 
-    run, values = batched(title, by_name(function), shown := inputs(examples(needs)))
+    run, values = batched(title, by_name(function), shown := inputs(examples(needs)), far=True)
     if not values.size:
         raise InputError(f"The result of {title} is empty. It must have at least one number.")
     shape = values.shape[:-1]

@@ -140,7 +140,9 @@ class Controls:
                 indicator, own = np.split(self._adjust(np.concatenate([below - q, term])), 2)
                 own -= own.mean(axis=1, keepdims=True)
                 multiple = ((own * indicator).sum(axis=1) / (own**2).sum(axis=1))[:, None]
-                error = self._error(indicator - multiple * own) + 0.05 / flat.shape[1] + self.lost / 2
+                # A cut that is fitted to the draws is uncertain by the gap between two, however well it matches them.
+                gap = np.where(aligned, 0.05, 1.5) / flat.shape[1]
+                error = np.hypot(self._error(indicator - multiple * own), gap) + self.lost / 2
             move = -self.adjusted_mean(below - q - multiple * term) * slope
             threshold = threshold + move
         return Numbers.of(threshold, np.hypot(error * slope, 0.2 * move))

@@ -10,7 +10,7 @@ from bayespe.laws.density import Density
 from bayespe.laws.draws import Replicates
 from bayespe.laws.law import Function, Law
 from bayespe.laws.tabulated import Tabulated
-from bayespe.numbers import Array, Numbers, Status
+from bayespe.numbers import EPSILON, Array, Numbers, Status
 from bayespe.numerics.breaks import crossings, jumps, subdivided
 from bayespe.numerics.line import Line, distinct, finite_or, inside, ranks
 from bayespe.numerics.optimise.univariate import maximise
@@ -91,7 +91,16 @@ class Mapped(Law):
         for at in () if breaks is None or self.base.discrete else breaks.T:
             cuts.append(crossings(lambda x, output, at=at: self.f(x, output) - at[output], self._grid))  # type: ignore[misc]
         own = np.hstack(cuts)
-        return self._by_layer(lambda output, used: self.base.expect(self._composed(g, output, used), own[output]))
+        found = self._by_layer(lambda output, used: self.base.expect(self._composed(g, output, used), own[output]))
+        if not self._jumps.size or not isinstance(self.base, Density):
+            return found
+        # A jump lies only where rounding puts it, which shows in the probability of a narrow event.
+        x = finite_or(self._jumps, self.base.centre()[self.source, None])
+        grain = 4 * EPSILON * (np.abs(x) + self.base.scale()[self.source, None])
+        with np.errstate(all="ignore"):  # The function is the user's.
+            step = np.abs(g(self.f(x + grain, self._rows), self._rows) - g(self.f(x - grain, self._rows), self._rows))
+            slip = finite_or(step * grain * np.exp(self.base.logpdf(x, self.source[:, None])), 0)
+        return Numbers.of(found.value, found.error + slip.sum(axis=1), found.code)
 
     def log_expect(self, log_g: Function) -> Numbers:
         return self._by_layer(lambda output, used: self.base.log_expect(self._composed(log_g, output, used)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayespe.laws.law import Function, Law, Stitched
-from bayespe.numbers import Array, Numbers
+from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.line import finite_or
 
 #: Along a ray, the growth of a smooth function does not quicken by this factor and then ease.
@@ -60,7 +60,22 @@ class Unseen(Stitched):
         return _widened(self.base.expect(g, breaks), self._missed(g, search=True))
 
     def mean(self) -> Numbers:
-        return _widened(self.base.mean(), self._missed(lambda x, element: x, self.may_jump))
+        found = self.base.mean()
+        if self.may_jump and (heavy := found.has(Status.HEAVY_TAILS)).any():
+            found = found.where(heavy, self._mean_in_two_parts())
+        return _widened(found, self._missed(lambda x, element: x, self.may_jump))
+
+    def _mean_in_two_parts(self) -> Numbers:
+        """A few draws beyond a large jump pass for a heavy tail. The draws on each side are judged by themselves."""
+        centre, half = self.centre(), self.rays().jumps(lambda x, element: x).max(axis=1) / 2
+        near, far = (
+            self.base.expect(lambda x, e, side=side: (x - centre[e]) * ((np.abs(x - centre[e]) > half[e]) == side))  # type: ignore[misc]
+            for side in (False, True)
+        )
+        found = Numbers.of(centre + near.value + far.value, near.error + far.error, np.maximum(near.code, far.code))
+        # Part of a tail that is heavy in its own right could pass, so the jump must account for the farthest draw.
+        farthest = np.abs(self.spread(np.array([0.0, 1.0])) - centre[:, None]).max(axis=1)
+        return found.without(~(farthest < 4 * half) | (farthest < half), Status.HEAVY_TAILS)
 
     def sd(self) -> Numbers:
         found = self.base.sd()
