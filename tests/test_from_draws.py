@@ -1,7 +1,5 @@
 """A Posterior from draws that people already have, and where each of its numbers comes from."""
 
-import json
-
 import numpy as np
 import pymc as pm
 import pytest

@@ -16,6 +16,7 @@ from bayespe.decision.sufficiency import sees_only_statistic
 from bayespe.estimates.quantity import count_of, of_model
 from bayespe.laws.density import Density
 from bayespe.laws.joint import Points
+from bayespe.model.families import family_of
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array, Numbers
@@ -35,7 +36,6 @@ _HEAVIEST_TAIL = 0.8
 _ROUGH = 1e-3
 #: Each value of a discrete statistic puts jumps in the risk. With more of them, a Bayes risk is simulated.
 _MOST_COUNTS = 300
-_MEAN_IS_SUFFICIENT = ("Bernoulli", "Binomial", "Poisson", "Exponential", "Gamma", "Geometric", "NegativeBinomial")
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +71,7 @@ def _is_function_of(statistic: Statistic, problem: Problem, rule: Any, theta: Ar
     if statistic.is_the_observation:
         return True
     if rule == "moments":
-        return statistic.factor.distribution.family in _MEAN_IS_SUFFICIENT or not statistic.shape
+        return family_of(statistic.factor.distribution.family).mean_suffices or not statistic.shape
     if not callable(rule):
         return True
     if statistic.discrete:  # Simulated counts could be all zero.
