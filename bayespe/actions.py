@@ -9,8 +9,9 @@ from scipy import special
 
 from bayespe.arguments import Bounds, ends, flag
 from bayespe.errors import InputError
+from bayespe.laws.draws import Draws
 from bayespe.laws.law import Law
-from bayespe.losses import Loss
+from bayespe.losses import Loss, breaks_of
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.line import Line, finite_or, leaders, padded, ranks
 from bayespe.numerics.optimise.univariate import scan, zoom
@@ -54,7 +55,7 @@ def bayes_action(loss: Loss, law: Law, allowed: Allowed = Allowed()) -> Numbers:
     return found.where(confined, Numbers.of(value, error, Status.BOUNDARY))
 
 
-def _gain(loss: Loss, action: Array, other: Array) -> tuple[Any, ...]:
+def _gain(loss: Loss, law: Law, action: Array, other: Array) -> tuple[Any, ...]:
     """The arguments for the expected excess of one action's loss over another's, which may exist where neither does."""
     action, other = finite_or(action, 0), finite_or(other, 0)
 
@@ -62,13 +63,15 @@ def _gain(loss: Loss, action: Array, other: Array) -> tuple[Any, ...]:
         first, second = loss(theta, action[element]), loss(theta, other[element])
         return np.where(first == second, 0.0, first - second)
 
-    return excess, np.hstack([loss.corners(action), loss.corners(other)])
+    if isinstance(getattr(law, "base", law), Draws):  # An average has no use for breaks.
+        return (excess,)
+    return excess, np.hstack([breaks_of(loss, law, action), breaks_of(loss, law, other)])
 
 
 def _better(loss: Loss, law: Law, first: Numbers, second: Numbers) -> Numbers:
     """The better of two actions. If the expected losses are too close to call, the error covers the other."""
-    lead = law.expect(*_gain(loss, second.value, first.value))
-    best = first.where(law.rough(*_gain(loss, second.value, first.value)) < 0, second)
+    lead = law.expect(*_gain(loss, law, second.value, first.value))
+    best = first.where(law.rough(*_gain(loss, law, second.value, first.value)) < 0, second)
     distance = np.nan_to_num(np.abs(first.value - second.value))
     close = np.abs(lead.value) <= 3 * lead.error
     return Numbers.of(best.value, np.where(close, np.maximum(best.error, distance / 2), best.error), best.code)
@@ -121,7 +124,7 @@ def _minimised(loss: Loss, law: Law, allowed: Allowed) -> Numbers:
 def _stepped(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowed) -> Numbers:
     action, step = start, np.maximum(np.floor(width / 8), 1)
     for _ in range(200):
-        gains = np.array([law.rough(*_gain(loss, allowed.clip(action + side * step), action)) for side in (-1, 1)])
+        gains = np.array([law.rough(*_gain(loss, law, allowed.clip(action + side * step), action)) for side in (-1, 1)])
         moves = np.where((gains < 0).any(axis=0), np.nan_to_num(gains).argmin(axis=0) * 2 - 1, 0)
         if not moves.any() and (step == 1).all():
             break
@@ -138,7 +141,7 @@ def _descended(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowe
         wanted = start[element] + z * width[element]
         action[element] = allowed.clip(wanted)
         # Beyond the bounds it rises, so that a minimum on one is bracketed like any other.
-        gain = np.nan_to_num(law.rough(*_gain(loss, action, start))[element], nan=1e300, posinf=1e300)
+        gain = np.nan_to_num(law.rough(*_gain(loss, law, action, start))[element], nan=1e300, posinf=1e300)
         return gain + np.abs(wanted - action[element]) / width[element]
 
     def each(z: Array, element: Array) -> Array:
@@ -159,8 +162,8 @@ def _descended(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowe
     error = np.zeros(law.size)
     for _ in range(2):
         step = np.minimum(np.maximum(2 * error, 0.02 * width), 2 * width)
-        slope = law.expect(*_gain(loss, action + step, action - step)).error / (2 * step)
-        bend = sum(law.rough(*_gain(loss, action + side * step, action)) for side in (-1, 1)) / step**2
+        slope = law.expect(*_gain(loss, law, action + step, action - step)).error / (2 * step)
+        bend = sum(law.rough(*_gain(loss, law, action + side * step, action)) for side in (-1, 1)) / step**2
         error = np.where(bend > 0, np.fmin(1.5 * slope / bend, 2 * width), step)
     on_bound = (action == allowed.lower) | (action == allowed.upper)
     return Numbers.of(action, np.where(on_bound, 0, error + 1e-6 * width)).without(

@@ -91,6 +91,12 @@ class Elementwise:
                 return values.astype(float, copy=False)
         return self._one_by_one(args)
 
+    def margins(self, *args: Any) -> list[Array]:
+        """Those of ``margins_in`` that have the shape of the arguments."""
+        arrays = {str(i): x * 1.0 for i, x in enumerate(np.broadcast_arrays(*args))}
+        found = margins_in(lambda given: self._function(*given.values()), arrays)
+        return [x for x in found if x.shape == arrays["0"].shape]
+
     def _one_by_one(self, args: tuple[Array, ...]) -> Array:
         values, failure = np.full(args[0].size, np.nan), None
         for i, numbers in enumerate(zip(*(x.ravel().tolist() for x in args), strict=True)):

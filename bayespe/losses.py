@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import special
 
 from bayespe.arguments import number, probability
 from bayespe.errors import InputError
 from bayespe.functions import Elementwise, check_function
 from bayespe.laws.law import Law
 from bayespe.numbers import Array, Numbers, Status
+from bayespe.numerics.breaks import all_crossings
 
 __all__ = [
     "Absolute", "Huber", "Linex", "Loss", "Pinball", "RelativeSquared", "Squared", "Stein", "WeightedSquared",
@@ -77,7 +79,24 @@ class Loss(ABC):
         Numbers
             Its value, error and status for each element.
         """
-        return law.expect(lambda theta, element: self(theta, action[element]), self.corners(action))
+        return law.expect(lambda theta, element: self(theta, action[element]), breaks_of(self, law, action))
+
+
+def margins_of(loss: Loss, theta: Array, action: Array) -> list[Array]:
+    """Differences that cross zero where a user's function within the loss may jump."""
+    if isinstance(loss, WeightedSquared):
+        return Elementwise("weight", loss.weight).margins(theta + 0 * action)
+    return loss.function.margins(theta, action) if isinstance(loss, _Function) else []
+
+
+def breaks_of(loss: Loss, law: Law, action: Array) -> Array:
+    """For each element, the values of theta between which the loss is to be integrated."""
+    with np.errstate(all="ignore"):  # The function is the user's.
+        compares = bool(margins_of(loss, action, action))
+    if not compares or law.discrete:
+        return loss.corners(action)
+    grid = law.spread(special.ndtr(np.linspace(-7, 7, 57)))
+    return np.hstack([loss.corners(action), all_crossings(lambda x, e: margins_of(loss, x, action[e]), grid)])
 
 
 def _check_field(loss: Loss, field: str, wanted: str, holds: Callable[[Array], Any]) -> None:
@@ -216,12 +235,13 @@ class WeightedSquared(Loss):
 
     def action(self, law: Law) -> Numbers:
         weight = Elementwise("weight", self.weight)
-        total, centre = law.expect(lambda theta, element: weight(theta)), law.centre()
+        breaks = breaks_of(self, law, centre := law.centre())[:, 1:]
+        total = law.expect(lambda theta, element: weight(theta), breaks)
         if (total.value < 0).any():
             raise InputError(f"weight must be positive, but its posterior mean is {np.nanmin(total.value):g}.")
         # The second pass is about the answer of the first, so that its error is that of the ratio.
         for _ in range(2):
-            shift = _ratio(law.expect(lambda theta, e: weight(theta) * (theta - centre[e])), total)  # noqa: B023
+            shift = _ratio(law.expect(lambda theta, e: weight(theta) * (theta - centre[e]), breaks), total)  # noqa: B023
             centre = centre + np.nan_to_num(shift.value)
         return Numbers.of(centre + 0 * shift.value, shift.error, shift.code)
 

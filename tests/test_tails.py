@@ -78,6 +78,22 @@ def test_a_narrow_loss_under_an_exact_law(standard_normal):
     assert float(found.expected_loss["value"]) == pytest.approx(2 * NORMAL.sf(0.01 / 3), abs=1e-5)
 
 
+def test_a_window_in_a_loss_or_a_weight():
+    post, inside = exact(lambda: pm.Normal("x")), np.diff(NORMAL.cdf([0.7, 0.7001]))
+    found = post.estimate(lambda x, action: (x - action) ** 2 + 1e4 * ((x > 0.7) & (x < 0.7001)))
+    assert float(found.expected_loss["x"]) == pytest.approx(1 + 1e4 * inside[0], rel=1e-8)
+    found = post.estimate(losses.WeightedSquared(lambda x: 1 + 1e4 * ((x > 0.7) & (x < 0.7001))))
+    assert_holds(found, -1e4 * np.diff(NORMAL.pdf([0.7, 0.7001])) / (1 + 1e4 * inside), 1e-8)
+
+
+def test_a_costly_window_between_the_draws():
+    assert_holds(mean(given(x=NORMAL), lambda x: 1e7 * (abs(x - 1) < 1e-5)), 200 * NORMAL.pdf(1))
+
+
+def test_an_exponential_loss_at_the_rate_of_the_tail_gives_no_number():
+    assert not np.isfinite(exact(lambda: pm.Gamma("x", 3, 1)).estimate(losses.Linex(-1)).value["x"])
+
+
 def test_an_event_that_cannot_be_read_or_met_has_a_bound():
     found = exact(lambda: pm.Normal("x")).probability(lambda x: 0.123 < x < 0.1230001)
     assert_holds(found, 1e-7 * NORMAL.pdf(0.123), 1e-3)
@@ -243,6 +259,7 @@ def normal_mean():
         ("mle", losses.ZeroOne(1e-4), 2 * NORMAL.sf(2e-4)),
         ("mean", losses.ZeroOne(0.3), NORMAL.sf((0.61 / 0.8 - 0.31) * 2) + NORMAL.cdf((0.01 / 0.8 - 0.31) * 2)),
         ("mle", lambda theta, action: 1.0 * (abs(theta - action) > 1e-3), 2 * NORMAL.sf(2e-3)),
+        ("mle", lambda theta, action: 1.0 * (abs(action - theta - 0.2) < 1e-3), np.diff(NORMAL.cdf([0.398, 0.402]))),
         (lambda y: 1.0 * (y.mean() > 0.5), losses.Squared(), 0.31**2 + 0.38 * NORMAL.sf(0.38)),
         (lambda y: 1.0 if np.sum(y) > 2 else 0.0, losses.Absolute(), 0.31 + 0.38 * NORMAL.sf(0.38)),
     ],

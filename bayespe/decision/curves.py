@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array, Numbers
 from bayespe.numerics import chains
-from bayespe.numerics.breaks import crossings
+from bayespe.numerics.breaks import all_crossings
 from bayespe.numerics.integrate.tabulate import tabulate
 from bayespe.numerics.line import Line, finite_or
 from bayespe.pipeline.batches.tasks import Portable, run_tasks
@@ -34,6 +33,8 @@ from bayespe.solvers.solution import solve
 _HEAVIEST_TAIL = 0.8
 #: A trapezoid sum that may be off by a larger part of itself has met a jump, and is done again between the jumps.
 _ROUGH = 1e-3
+#: A rule whose slope changes abruptly by this part of itself has a corner. Less can be the noise of its search.
+_CORNER = 0.05
 #: Each value of a discrete statistic puts jumps in the risk. With more of them, a Bayes risk is simulated.
 _MOST_COUNTS = 300
 
@@ -124,8 +125,9 @@ class _Lattice:
             error[:, point] += abs(weights.sum() - 1) * np.abs(value[:, point])
             bias[:, point] = _length(np.where(weights > 0, (own - truth[:, point, None]) * weights, 0).sum(axis=2))
             least[:, point] = each.min(axis=1)
-        # A loss may have a well about the truth that lies between two nodes.
+        # A loss may have a well, about the truth or where it compares, that lies between two nodes.
         well = (least - loss(truth, truth).sum(axis=0) > _ROUGH * np.abs(value)) & (not loss.convex)
+        well |= bool(losses.margins_of(loss, truth, truth))
         rough = ((error > _ROUGH * np.abs(value)) | well) & np.isfinite(value) & (not statistic.discrete)
         for number in np.flatnonzero(rough.any(axis=1)).tolist():
             at = rough[number]
@@ -144,7 +146,7 @@ class _Lattice:
             np.abs(np.diff(known, 4)) / np.abs(np.gradient(known, axis=1))[:, 2:-2], ((0, 0), (2, 2)), "edge"
         )
         # A corner disturbs a spline for some nodes on either side.
-        uneven = ndimage.maximum_filter1d(~(bends < 1e-4).all(axis=0), 21) | callable(rule)
+        uneven = ndimage.maximum_filter1d(~(bends < _CORNER).all(axis=0), 21) | callable(rule)
 
         def action(t: Array) -> Array:
             values, exact = spline(t), uneven[np.searchsorted(self.nodes, t).clip(max=len(uneven) - 1)]
@@ -156,12 +158,15 @@ class _Lattice:
             t, point = np.broadcast_arrays(t, point)
             return problem.loss(truth[:, point], action(t)).sum(axis=0)
 
-        def margin(element: int, corner: int, t: Array, point: Array) -> Array:
-            corners = problem.loss.corners(action(t)[element].ravel())
-            return corners[:, corner].reshape(t.shape) - truth[element, point]
+        def margins(t: Array, point: Array) -> list[Array]:
+            t, point = np.broadcast_arrays(t, point)
+            found = []
+            for own, value in zip(action(t), truth[:, point], strict=True):
+                found += [x.reshape(t.shape) - value for x in problem.loss.corners(own.ravel()).T]
+                found += losses.margins_of(problem.loss, value, own)
+            return found
 
-        grid, count = np.linspace(low, high, 37, axis=1), problem.loss.corners(np.zeros(1)).shape[1]
-        breaks = np.hstack([crossings(partial(margin, *place), grid) for place in np.ndindex(len(truth), count)])
+        breaks = all_crossings(margins, grid := np.linspace(low, high, 37, axis=1))
         line = Line(
             curve=lambda t, point: np.log(statistic.density(t, theta[point])),
             lower=low,
@@ -170,7 +175,7 @@ class _Lattice:
             density=0,
         )
         found = Density(line, tabulate(line, 1e-8)).expect(loss, breaks)
-        return Numbers.of(found.value, found.error + 1e-6 * np.abs(found.value))  # The spline's, and the actions' own.
+        return Numbers.of(found.value, found.error + 1e-5 * np.abs(found.value))  # The spline's, and the actions' own.
 
     def over_counts(self, prior: Density) -> Numbers:
         """The Bayes risks for a discrete statistic. As a function of the truth, the risk jumps with the loss."""

@@ -88,7 +88,8 @@ class Density(Law):
         integral = self.table.integral(lambda x, element: (log_g(x, element), np.ones(1)))
         error = integral.relative_error + self.table.error + self.error
         with np.errstate(divide="ignore", invalid="ignore"):  # The integral may be zero.
-            return self._checked(integral.shift + np.log(integral.value), error, integral)
+            found = self._checked(integral.shift + np.log(integral.value), error, integral)
+        return found.without(self.table.cancels(log_g) & np.isfinite(found.value), Status.NOT_CONVERGED)
 
     def quantile(self, q: float) -> Numbers:
         doubt = (self.table.error + self.error + 1e-15)[:, None]

@@ -23,6 +23,8 @@ class Rays:
     chance: Array
     #: Draws per effective draw.
     time: float
+    #: The values on the two sides of the jumps that lie among the draws: (element, jump, side).
+    sides: Array
 
     def jumps(self, g: Function) -> Array:
         """For each element and each step but the first two and the last, the largest jump of g just past it."""
@@ -50,6 +52,9 @@ class Unseen(Stitched):
             unseen = unseen * rays.time
             chance = np.minimum(rays.chance[1:-2], unseen[:, None])
             missed = (np.where(chance > 0, rays.jumps(g), 0) * chance).max(axis=1)
+            with np.errstate(all="ignore"):  # What lies between two jumps may be too narrow for any draw.
+                steps = np.diff(g(rays.sides, np.arange(self.size)[:, None, None]) + 0 * rays.sides)
+            missed = np.maximum(missed, unseen * finite_or(np.abs(steps), 0).max(axis=(1, 2), initial=0))
         if self.discrete:  # Wherever it may lie, another value is at least one away.
             with np.errstate(all="ignore"):
                 beside = g(self.centre()[:, None] + [-1.0, 0.0, 1.0], np.arange(self.size)[:, None])

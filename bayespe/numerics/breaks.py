@@ -3,6 +3,8 @@
 A grid has a rising row for each function. So has each result, which is padded with NaN.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy.optimize import elementwise
 
@@ -72,3 +74,14 @@ def jumps(f: Curve, grid: Array) -> Array:
     row, cell = _largest(finite_or(change, 0) * (abrupt & (change > 1e-9 * np.abs(values[:, 1:]))))
     level = (values[row, cell] + values[row, cell + 1]) / 2
     return _where_reached(f, level, grid[row, cell], grid[row, cell + 1], row, len(grid))
+
+
+def all_crossings(margins: Callable[[Array, Array], list[Array]], grid: Array) -> Array:
+    """The zeros of each of the functions whose values ``margins`` lists."""
+    with np.errstate(all="ignore"):  # The same.
+        count = len(margins(grid, np.arange(len(grid))[:, None]))
+
+    def one(number: int) -> Curve:
+        return lambda x, row: found[number] if len(found := margins(x, row)) == count else np.nan * x
+
+    return np.hstack([np.empty((len(grid), 0)), *(crossings(one(number), grid) for number in range(count))])

@@ -232,9 +232,13 @@ class StoredSource(Source):
         return not self.record.get("marginal_map")
 
     def answer(self, quantity: Quantity, ask: Ask) -> Numbers:
-        only = None if isinstance(self.law(quantity), Chains) else min(quantity.needs, default=None)
-        saved = self._answers.get(("median", quantity.variable or only))
-        return super().answer(quantity, ask).by(saved.route if saved else "draws")
+        if quantity.variable or not quantity.needs or isinstance(self.law(quantity), Chains):
+            saved = self._answers.get(("median", quantity.variable))
+            return super().answer(quantity, ask).by(saved.route if saved else "draws")
+        # A table is coarse across a gap between modes, where the draws may do better.
+        tabled = super().answer(quantity, ask).by(self._answers["median", min(quantity.needs)].route)
+        drawn = ask(self.with_tails(self._sampled(quantity, np.ones(quantity.layout.size, bool)), quantity))
+        return drawn.by("draws") if drawn.error.sum() < tabled.error.sum() else tabled
 
     def recalled(self, key: Any, quantity: Quantity) -> Numbers | None:
         return self._answers.get((key, quantity.variable))

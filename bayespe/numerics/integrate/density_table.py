@@ -7,7 +7,7 @@ import numpy as np
 
 from bayespe.numbers import EPSILON, Array
 from bayespe.numerics.integrate.panels import Sums, Weight, weighted
-from bayespe.numerics.line import Line, finite_or, padded, ranks
+from bayespe.numerics.line import Curve, Line, finite_or, padded, ranks
 from bayespe.numerics.optimise.univariate import NEGLIGIBLE, heavy_peaks
 
 _OUTWARD = np.array([3.0, 9.0, 40.0, 1e3, 1e6, 1e12, 1e24, 1e48])
@@ -142,6 +142,12 @@ class DensityTable(ABC):
         error = sums.error + doubt.sum(axis=1) + _OVERFLOW_DOUBT * sums.overflow
         shift = np.where(np.isfinite(sums.shift), sums.shift, 0.0)
         return Integral(shift, value, error, sums.size + rest.sum(axis=1), diverges)
+
+    def cancels(self, log_weight: Curve) -> Array:
+        """Whether a weight grows just as the density falls, so far out that rounding is all that is left of both."""
+        with np.errstate(all="ignore"):
+            ratio = log_weight(finite_or(self.edges, self.centre[:, None]), self._rows) / self._edge_logs
+        return ((self._edge_logs < -1e9) & (np.abs(ratio + 1) < 1e-7)).any(axis=1)
 
     def beyond(self, q: float) -> Array:
         """Whether a quantile lies beyond the lower end of what was integrated, and beyond the upper."""
