@@ -90,6 +90,11 @@ def test_a_costly_window_between_the_draws():
     assert_holds(mean(given(x=NORMAL), lambda x: 1e7 * (abs(x - 1) < 1e-5)), 200 * NORMAL.pdf(1))
 
 
+def test_a_cost_at_a_value_that_no_draw_took():
+    post = bpe.from_draws({"k": np.zeros((4, 1000), int), "x": NORMAL.rvs((4, 1000), random_state=0)})
+    assert_holds(mean(post, lambda k: 1e6 * (k > 0)), 100)
+
+
 def test_an_exponential_loss_at_the_rate_of_the_tail_gives_no_number():
     assert not np.isfinite(exact(lambda: pm.Gamma("x", 3, 1)).estimate(losses.Linex(-1)).value["x"])
 
@@ -270,6 +275,8 @@ def test_risks_with_jumps(normal_mean, rule, loss, want):
 
 
 def test_bayes_risks_with_jumps(normal_mean):
+    found = bpe.bayes_risk(normal_mean, "mle", lambda theta, action: 1.0 * (theta * action < 0))
+    assert abs(found.value - np.arccos(1.25**-0.5) / np.pi) <= 5 * found.error < 1e-2
     found = bpe.bayes_risk(normal_mean, "mean", losses.ZeroOne(0.1))
     assert abs(found.value - 2 * NORMAL.sf(0.1 * 5**0.5)) <= 5 * found.error < 1e-4
     with pm.Model() as model:

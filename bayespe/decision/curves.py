@@ -211,7 +211,8 @@ def _total(terms: Array, exact: bool) -> tuple[Array, Array]:
     # Sixth differences all but vanish where the terms are smooth, and add up to 32 times each jump.
     error += np.abs(np.diff(terms, 6)).sum(axis=1) / 64
     for end, inner in ((0, 8), (-1, -9)):
-        ratio = np.abs(terms[:, end] / terms[:, inner]) ** (1 / 8)
+        # Terms that begin within the last few nodes have met a step, and say nothing of the tail.
+        ratio = np.where(terms[:, inner] == 0, 0.99, np.abs(terms[:, end] / terms[:, inner]) ** (1 / 8))
         matters = np.abs(terms[:, end]) > 1e-9 * np.abs(terms).max(axis=1)
         value = np.where(matters & (ratio > 0.9999), np.inf, value)
         error += np.where(matters, np.abs(terms[:, end]) / (1 - ratio), 0)

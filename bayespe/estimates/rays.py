@@ -8,6 +8,7 @@ from bayespe.estimates.quantity import Compute, Quantity
 from bayespe.estimates.region import Region
 from bayespe.laws.joint import Points
 from bayespe.laws.unseen import Rays
+from bayespe.numbers import Array
 from bayespe.numerics import chains
 from bayespe.numerics.breaks import crossings
 from bayespe.numerics.line import finite_or, from_real, inside, to_real
@@ -32,6 +33,9 @@ def rays_through(quantity: Quantity, draws: Points, region: Region, discrete: se
             shape, centre = np.maximum(chains.tail_shape(u), _LIGHTEST_TAIL)[:, None], np.median(u, axis=1)[:, None]
             stretch = (_CHANCES**-shape - 1) / (count**shape - 1)
             offsets = u[:, np.linspace(0, u.shape[1] - 1, count).astype(int)] - centre
+            if whole:  # An element that never moved gets a ray up and a ray down.
+                stuck = np.flatnonzero(~offsets.any(axis=1))
+                offsets[stuck, 2 * stuck % count], offsets[stuck, (2 * stuck + 1) % count] = 0.35, -0.35
             u = centre + (offsets[..., None] * stretch[:, None]).reshape(len(u), -1)
             far = np.rint(u).clip(lower, upper) if whole else from_real(u, lower, upper)
             points[name] = far if whole else np.where((far > floor) & (far < ceiling), far, np.nan)
