@@ -225,11 +225,15 @@ def over_prior(problem: Problem) -> Curves | None:
     if sum(map(spec.size, spec.parameters)) > 1 or (prior := solve(prior_of(spec))).unsolved:
         return None
     ((name, law),), z = prior.laws.items(), np.linspace(-6.5, 6.5, 391)
-    if law.discrete or (lattice := _Lattice.of(problem, points := {name: law.spread(special.ndtr(z))})) is None:
+    if law.discrete or (lattice := _Lattice.of(problem, {name: law.spread(special.ndtr(z))})) is None:
         return None
-    curves, weights = lattice.summed(points), special.softmax(-(z**2) / 2)
-    value, error = _total(curves.value * weights, False)
-    error += curves.error @ weights
+    # Where the risk itself jumps, the error falls only as the step does.
+    for z in (z, np.linspace(z[0], z[-1], 8 * len(z))):  # noqa: B020
+        curves, weights = lattice.summed({name: law.spread(special.ndtr(z))}), special.softmax(-(z**2) / 2)
+        value, error = _total(curves.value * weights, False)
+        error += curves.error @ weights
+        if lattice.statistic.discrete or not (error > _ROUGH * np.abs(value)).any():
+            break
     if lattice.statistic.discrete and not problem.loss.convex and np.isfinite(value).all():
         if len(lattice.nodes) <= _MOST_COUNTS and list(problem.names) == [name] and isinstance(law, Density):
             found = lattice.over_counts(law)

@@ -123,7 +123,7 @@ class _LogRate(_Kernelled):
     @property
     def is_the_observation(self) -> bool:
         # A distance from the centre loses the side.
-        return super().is_the_observation and self.rule.family not in ("Normal", "LogNormal", "Laplace")
+        return super().is_the_observation and self.factor.distribution.family not in ("Normal", "LogNormal", "Laplace")
 
     def window(self, theta: Array) -> tuple[Array, Array]:
         low = max(special.gammaincinv(self.gamma, 1e-30), 1e-14 if "mu" in self.known or "m" in self.known else 1e-100)

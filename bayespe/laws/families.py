@@ -124,13 +124,10 @@ class Normal(NamedDensity):
 
 
 class LogNormal(NamedDensity):
-    name = "LogNormal"
+    name, lower = "LogNormal", 0.0
 
     def __init__(self, *, mu: Any, sigma: Any) -> None:
         super().__init__(mu=mu, sigma=sigma)
-
-    def _support(self, *parameters: Any) -> tuple[Any, Any]:
-        return 0.0, np.inf
 
     def logpdf_of(self, x: Array, mu: Array, sigma: Array) -> Array:
         return -0.5 * ((np.log(x) - mu) / sigma) ** 2 - np.log(x * sigma * np.sqrt(2 * np.pi))
