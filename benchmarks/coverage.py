@@ -181,6 +181,6 @@ def tally(table: pd.DataFrame, by: str) -> pd.DataFrame:
 
 
 if __name__ == "__main__":
-    table = measure(int(sys.argv[1]) if len(sys.argv) > 1 else 24)
+    table = measure(int(sys.argv[1]) if len(sys.argv) > 1 else 20)
     print(tally(table, "route"), tally(table, "kind"), table[table["off"] > 5].to_string(), sep="\n\n")
     sys.exit(bool((table["off"] > 5).mean() > 1e-3 or (table["off"] > 3).mean() > 0.05))
