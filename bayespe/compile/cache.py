@@ -14,7 +14,13 @@ from tempfile import NamedTemporaryFile
 import pytensor
 
 MOST_ENTRIES = 500
-_COMPILED_IN = ("compile/structure.py", "compile/density.py", "layers/integral.py", "numerics/elimination.py")
+_COMPILED_IN = (
+    "compile/structure.py",
+    "compile/density.py",
+    "compile/sealed.py",
+    "layers/integral.py",
+    "numerics/elimination.py",
+)
 
 
 def directory() -> Path:

@@ -24,7 +24,7 @@ from bayespe.numerics.breaks import all_crossings
 from bayespe.numerics.integrate.tabulate import tabulate
 from bayespe.numerics.line import Line, finite_or
 from bayespe.pipeline.batches.tasks import Portable, run_tasks
-from bayespe.solvers.prior import draw_data, draw_prior, prior_of
+from bayespe.solvers.prior import draw_data, draw_prior, prior_of, require_generative
 from bayespe.solvers.quadrature import MANY
 from bayespe.solvers.solution import solve
 
@@ -100,7 +100,7 @@ class _Lattice:
     @classmethod
     def of(cls, problem: Problem, points: Points) -> "_Lattice | None":
         spec, rules = problem.spec, problem.rules.values()
-        prior_of(spec)
+        require_generative(spec)
         statistic = find_statistic(spec, problem.support)
         if statistic is None or (found := statistic.lattice(theta := points[statistic.name][0], 64)) is None:
             return None

@@ -152,6 +152,9 @@ class PredictiveSource(Source):
         points, weights = parent.exact.even_sample(16, count)
         return self._observations(points, rng), (16, count), weights
 
+    def _log_density(self, points: Points) -> Array:
+        return self.spec.logp(points, self.spec.observed)[None]
+
     def _law(self, quantity: Quantity) -> Law:
         if quantity.variable in self.closed:
             return self.closed[quantity.variable]
@@ -163,7 +166,9 @@ class PredictiveSource(Source):
 
     def _simulated(self, quantity: Quantity, wanted: Array) -> Law:
         size = int(wanted.sum())
-        if isinstance(self.parent, SampledSource) and not self.parent.trusted:
+        if isinstance(self.parent, SampledSource) and not (
+            self.parent.trusted or self.parent.ignores_labels(self._log_density)
+        ):
             return Known(Numbers.withheld(size, Status.UNRELIABLE))
         if self._size * 2**12 > LARGEST_SAMPLE:
             return Known(Numbers.withheld(size, Status.TOO_LARGE))
