@@ -11,6 +11,7 @@ from bayespe.arguments import real_array, refusal
 from bayespe.numbers import Array
 
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.maximum, np.minimum}
 
 
 def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
@@ -43,6 +44,30 @@ def by_name(function: Callable[..., Any]) -> Callable[[Mapping[str, Any]], Any]:
     )
 
 
+def margins_in(function: Callable[[Mapping[str, Array]], Any], arrays: Mapping[str, Array]) -> list[Array]:
+    """For each comparison that a function makes of its arguments, the difference of the two sides.
+
+    An event can be too narrow or too rare for any scan to meet, but the difference crosses zero at its edges.
+    """
+    found = []
+
+    class Watched(np.ndarray):
+        def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+            plain = [np.asarray(x) if isinstance(x, Watched) else x for x in inputs]
+            if "out" in options:
+                options["out"] = tuple(map(np.asarray, options["out"]))
+            if ufunc in _COMPARISONS and method == "__call__":
+                found.append(np.subtract(*plain, dtype=float))
+            result = getattr(ufunc, method)(*plain, **options)
+            return result.view(Watched) if isinstance(result, np.ndarray) else result
+
+    try:
+        function({name: x.view(Watched) for name, x in arrays.items()})
+    except Exception:  # It works on plain arrays, so it is these that it cannot take.
+        return []
+    return found
+
+
 class Elementwise:
     """Applies a function to each element of arrays, even if it was written for plain numbers.
 
@@ -65,6 +90,12 @@ class Elementwise:
                 self._has_answered = True
                 return values.astype(float, copy=False)
         return self._one_by_one(args)
+
+    def margins(self, *args: Any) -> list[Array]:
+        """Those of ``margins_in`` that have the shape of the arguments."""
+        arrays = {str(i): x * 1.0 for i, x in enumerate(np.broadcast_arrays(*args))}
+        found = margins_in(lambda given: self._function(*given.values()), arrays)
+        return [x for x in found if x.shape == arrays["0"].shape]
 
     def _one_by_one(self, args: tuple[Array, ...]) -> Array:
         values, failure = np.full(args[0].size, np.nan), None

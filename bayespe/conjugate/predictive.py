@@ -1,6 +1,7 @@
 """The distribution of a new observation, where its factor is conjugate to the posterior."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,8 +20,11 @@ from bayespe.model.families import family_of
 from bayespe.model.kernel import Kernel, NotConjugate
 from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
-from bayespe.numbers import Array
-from bayespe.numerics.line import Line
+from bayespe.numbers import EPSILON, Array
+from bayespe.numerics.line import Line, finite_or
+
+#: At this count a log probability is good to about 1e-4.
+_LARGEST_COUNT = 1e10
 
 
 def _flat(spec: Spec, shape: tuple[int, ...], x: Array) -> Array:
@@ -125,10 +129,23 @@ def _by_kernel(spec: Spec, linker: Linker, joints: Sequence[Joint], factor: Fact
     assert factor.value is not None
     discrete = factor.value.dtype != "float64"
     hints = known["mu"][:, None] if "mu" in known else np.empty((1, 0))
-    reach = (-1e10, 1e10) if discrete else (-1e100, 1e100)
-    return Density(
-        Line(curve=curve, lower=lower, upper=upper, discrete=discrete, reach=reach, hints=hints, kinks=hints)
-    )
+    line = Line(curve=curve, lower=lower, upper=upper, discrete=discrete, hints=hints, kinks=hints)
+    first, second = posterior.at(source)
+    return _counts(line, first + second * isinstance(posterior, Beta)) if discrete else Density(line)
+
+
+def _counts(line: Line, seen: Array) -> Density:
+    """Log-gamma terms lose digits as counts grow. The error says how many, and the largest counts are simulated.
+
+    ``seen`` is the count behind the posterior.
+    """
+    ladder, rows = 10.0 ** np.arange(13), np.arange(len(line))[:, None]
+    points = line.clip(ladder, rows)
+    typical = points[rows[:, 0], (line(points, rows) + np.log1p(points)).argmax(axis=1)]
+    largest = np.maximum(typical, finite_or(line.upper, 0)) + seen
+    if (typical > _LARGEST_COUNT / 100).any() or (largest > _LARGEST_COUNT).any():
+        raise NotConjugate
+    return Density(replace(line, reach=(0, _LARGEST_COUNT)), error=4 * EPSILON * special.gammaln(largest + 2))
 
 
 def _log_evidence(posterior: Beta | Gamma | Pareto, element: Array, kernel: Kernel) -> Array:

@@ -88,12 +88,16 @@ class Density(Law):
         integral = self.table.integral(lambda x, element: (log_g(x, element), np.ones(1)))
         error = integral.relative_error + self.table.error + self.error
         with np.errstate(divide="ignore", invalid="ignore"):  # The integral may be zero.
-            return self._checked(integral.shift + np.log(integral.value), error, integral)
+            found = self._checked(integral.shift + np.log(integral.value), error, integral)
+        return found.without(self.table.cancels(log_g) & np.isfinite(found.value), Status.NOT_CONVERGED)
 
     def quantile(self, q: float) -> Numbers:
         doubt = (self.table.error + self.error + 1e-15)[:, None]
         low, value, high = self.ppf(np.clip(q + doubt * [-1, 0, 1], 0, 1), self.rows).T
-        return Numbers.of(value, 0.0 if self.discrete and doubt.max() < 1e-9 else (high - low) / 2)
+        # Beyond the table, a quantile is somewhere between its end and the bound.
+        gap = np.where(self.table.beyond(q), np.abs(np.transpose(self.bounds()) - value[:, None]), 0).sum(axis=1)
+        found = Numbers.of(value, gap + (0.0 if self.discrete and doubt.max() < 1e-9 else (high - low) / 2))
+        return found.without(gap == np.inf, Status.NOT_CONVERGED)
 
     def mode(self) -> Numbers:
         if not self.line.costly:
