@@ -43,8 +43,8 @@ _HOMES = {
 __all__ = [
     "BayespeError", "Calibration", "Decision", "Estimate", "Evidence", "Fits", "InputError", "Minimax", "ModelError",
     "NoExactPosterior", "Posterior", "Risk", "SamplerReport", "Status", "Unavailable", "Validation", "bayes_risk",
-    "calibrate", "check_sampler", "compare_estimators", "exact", "fit", "fit_many", "from_draws", "load", "losses", "minimax", "mle",
-    "moments", "priors", "risk", "testing", "validate",
+    "calibrate", "check_sampler", "compare_estimators", "exact", "fit", "fit_many", "from_draws", "load",
+    "losses", "minimax", "mle", "moments", "priors", "risk", "testing", "validate",
 ]  # fmt: skip
 
 

@@ -217,7 +217,7 @@ class Blend(Density):
 
 
 class Averaged(Chains):
-    """Draws of a layer, whose means and CDFs are averages of its conditionals given the top (Gelfand and Smith 1990)."""
+    """Draws of a layer, whose means and CDFs are averages of its conditionals (Gelfand and Smith 1990)."""
 
     def __init__(self, values: Array, given: Conditionals, controls: Controls | None) -> None:
         super().__init__(values, discrete=given.discrete)

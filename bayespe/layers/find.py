@@ -15,7 +15,7 @@ from bayespe.model.spec import Spec
 
 
 def hierarchical(spec: Spec) -> set[str]:
-    """The vectors through which alone some other variable reaches the data: as a parent of their prior, or as their scale."""
+    """The vectors through which alone another variable reaches the data, as their parent or their scale."""
     data = [factor.logp for factor in spec.factors if factor.role != "prior"]
     in_data = frozenset().union(*(node.free for node in data))
     used = in_data.union(*(f.logp.free - {f.name} for f in spec.factors if f.role == "prior"))

@@ -215,7 +215,7 @@ class Forms:
         return product.summed(np.arange(product.size) // whole[-1], int(np.prod(shape)))
 
     def quadratic(self, node: Node, weight: Array, scale: Node | None = None) -> Iterator[tuple[Form, Form] | Node]:
-        """The weighted sum of the node's elements, times a scalar: as pairs of forms to multiply, and terms of the top."""
+        """The weighted sum of the node's elements, times a scalar: as products of forms, and terms of the top."""
         kind, args, shape = node.kind, node.args, self.evaluate.shape(node)
         own = [arg for arg in args if self.unknowns(arg)]
 

@@ -16,7 +16,7 @@ from bayespe.numbers import Array
 
 
 class NotALayer(Exception):
-    """These variables cannot be integrated in this way. ``culprits`` are those that stand in the way, if only some do."""
+    """These variables cannot be integrated in this way. ``culprits`` stand in the way, if only some do."""
 
     def __init__(self, culprits: frozenset[str] = frozenset()) -> None:
         self.culprits = culprits

@@ -1,4 +1,4 @@
-"""Discrete variables, summed out: labels and counts element by element, or a few scalars over all their combinations."""
+"""Discrete variables, summed out: labels and counts element by element, or a few scalars in all combinations."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -53,7 +53,7 @@ class SummedLayer(Separate):
         return dict(zip(self.names, np.split((self.first[:, None] + offsets).astype(int), ends), strict=True)), valid
 
     def _sums(self, top: Points, count: int) -> Iterator[tuple[Array, Array, Array, Array]]:
-        """In batches: some points, shares of the shape (element, point, value), the log of the sum, and the share cut off."""
+        """In batches: points, shares by (element, point, value), the log of the sum, and the share cut off."""
         todo, width = np.arange(count), self.width
         while len(todo):
             values, valid = self._values(width)

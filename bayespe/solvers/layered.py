@@ -117,7 +117,7 @@ class Layered(Joint):
             raise NoExactPosterior(f"quadrature over {top.density.block} reached an error of only {worst:.1g}")
 
     def _rule(self, degree: int) -> tuple[Points, Array, Array]:
-        """The nodes of the lattices, compressed unless the degree is 0; a row of weights for each; and the far weights."""
+        """The lattices' nodes, compressed unless the degree is 0; each lattice's weights; and the far weights."""
         if self.top is None:
             return {}, np.ones((1, 1)), np.zeros(1)
         if degree not in self._rules:

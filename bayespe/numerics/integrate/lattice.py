@@ -1,8 +1,8 @@
 """A trapezoid rule in a few dimensions that grows outward from its seeds, for as long as the density matters.
 
 It is sheared and scaled by a Normal approximation and stretched in the tails, so a smooth density needs only a point or
-two for each sd (Trefethen and Weideman 2014). The shear is triangular, and may bend. Each slice of the first axis lies at one value
-of the first coordinate, and so gives its marginal density.
+two for each sd (Trefethen and Weideman 2014). The shear is triangular, and may bend. Each slice of the first axis
+lies at one value of the first coordinate, and so gives its marginal density.
 """
 
 from collections.abc import Callable
