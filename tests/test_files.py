@@ -171,9 +171,9 @@ def draws(tmp_path):
         """The draws of each column are its place."""
         row = ",".join(map(str, range(len(header))))
         (path := tmp_path / "chain.csv").write_text("\n".join(["# model = m", ",".join(header), *[row] * 5, last]))
-        found = read_draws([str(path)], read(build(declare, coords=coords)), None, False)
-        assert all(x.shape[:2] == (1, 5) for x in found.values())
-        return {name: x[0, 0].tolist() for name, x in found.items()}
+        found = read_draws([str(path)], read(build(declare, coords=coords)), None, False)["posterior"]
+        assert all(x.shape[:2] == (1, 5) for x in found.data_vars.values())
+        return {name: x.values[0, 0].tolist() for name, x in found.data_vars.items()}
 
     return draws
 

@@ -33,18 +33,20 @@ def from_catalogue(name, **options):
 def test_catalogue(name):
     """NUTS agrees with the exact posterior in units of ArviZ's MCSE, and shifted draws fail."""
     post = from_catalogue(name)
-    assert post.method == "nuts" and np.isfinite(post.median().to_dataarray()).all()
+    assert post.method == ("quadrature" if name == "change_point" else "nuts")
+    assert np.isfinite(post.median().to_dataarray()).all()
     if name in ("pumps", "rat_tumours", "eight_schools"):
         assert post.validation.verdict == "passed" and post.diagnostics.trusted()
         return
     exact, draws = bpe.exact(model := catalogue.builder(name)()), post.idata["posterior"].to_dataset()
     assert post.validation.verdict == "passed"
+    smooth = draws[[name for name in draws if draws[name].dtype.kind == "f"]]  # ArviZ's MCSE is 0 for a rare label.
     for method, sampled, truth in (
-        ("mean", draws.mean(("chain", "draw")), exact.mean()),
-        ("median", draws.median(("chain", "draw")), exact.median()),
+        ("mean", smooth.mean(("chain", "draw")), exact.mean()),
+        ("median", smooth.median(("chain", "draw")), exact.median()),
     ):
-        assert (abs(sampled - truth) < ERRORS * az.mcse(draws, method=method)).to_dataarray().all()
-    first = model.free_RVs[0].name
+        assert (abs(sampled - truth) < ERRORS * az.mcse(smooth, method=method)).to_dataarray().all()
+    first = next(rv.name for rv in model.free_RVs if rv.name in smooth)
     assert bpe.validate(draws.assign({first: draws[first] + 0.4 * exact.sd()[first]}), exact).verdict == "failed"
 
 
@@ -104,12 +106,19 @@ def test_a_lost_mode_gives_way_to_the_exact_posterior():
     )
 
 
-def test_separate_modes_with_no_exact_posterior_are_withheld():
+def test_separate_modes_in_a_layer_are_weighed():
     post = fitted(
         lambda: pm.Normal(
             "y", (pm.Normal("x", 0.1, 5, shape=5) + pm.Normal("shift", 0, 0.01)) ** 2, 0.5, observed=np.full(5, 25.0)
         )
     )
+    # The modes are at 5 and -5, where the prior's log densities differ by 0.04.
+    assert post.mean()["x"].values == pytest.approx(5 * np.tanh(0.02), abs=1e-3)
+
+
+def test_separate_modes_with_no_exact_posterior_are_withheld():
+    mixing = np.eye(5) + 0.001
+    post = fitted(lambda: pm.Normal("y", (mixing @ pm.Normal("x", 0.1, 5, shape=5)) ** 2, 0.5, observed=np.full(5, 25)))
     found = post.estimate(bpe.losses.Squared())
     assert found.status["x"] == "unreliable" and np.isnan(found.value["x"]).all() and post.diagnostics.problems
 
@@ -139,7 +148,11 @@ def test_control_variates_are_dropped_at_a_wall_or_a_step(jump):
 
 def test_stated_errors_match_the_spread_over_seeds():
     """With 20 seeds the spread of 12 numbers is known to about 10%, so a factor of 2 is far beyond chance."""
-    fits = [from_catalogue("pumps", seed=seed) for seed in range(20)]
+    design = np.random.default_rng(0).normal(size=(40, 12))
+    model = build(
+        lambda: pm.Poisson("y", pm.math.exp(design @ pm.Normal("rate", shape=12)), observed=np.arange(40) % 9)
+    )
+    fits = [bpe.fit(model, seed=seed, progress=False) for seed in range(20)]
     for loss, raw in ((bpe.losses.Squared(), 0.015), (bpe.losses.Absolute(), 0.02)):
         found = [post.estimate(loss).numbers["rate"] for post in fits]
         spread, stated = np.std([x.value for x in found], axis=0, ddof=1), np.mean([x.error for x in found], axis=0)
@@ -154,8 +167,9 @@ def test_a_funnel():
         post,
         "tau",
         by_quad(lambda t: 2 * stats.norm.pdf(t) * stats.norm.pdf(y, 0, np.hypot(1, t)).prod(), [0, 1, 9])
-        | {"map": np.nan},
+        | {"map": 0.0},
     )
+    assert np.isnan(post.map(marginal=False)["tau"])
 
 
 def test_lasso_mode_is_exactly_sparse():
@@ -181,10 +195,11 @@ def test_mode_in_many_dimensions(size):
 def test_discrete_variables():
     y = np.array([0.1, 2.9, 1.4, 3.3])
     post = fitted(lambda: pm.Normal("y", pm.Normal("size", 3, 0.5) * pm.Bernoulli("on", 0.5, shape=4), 1, observed=y))
-    assert post.method == "mcmc"
+    assert post.method == "nuts"
     truth = by_quad(lambda s: stats.norm.pdf(s, 3, 0.5) * (stats.norm.pdf(y) + stats.norm.pdf(y, s)).prod(), [-1, 3, 7])
     assert_summaries(post, "size", {key: truth[key] for key in ("mean", "median", "sd")})
-    assert post.map()["on"].values.tolist() == [0, 1, 0, 1] and post.map()["size"] == pytest.approx((12 + 6.2) / 6)
+    joint = post.map(marginal=False)
+    assert joint["on"].values.tolist() == [0, 1, 0, 1] and joint["size"] == pytest.approx((12 + 6.2) / 6)
 
 
 def test_precision():

@@ -26,6 +26,7 @@ ORDER = [
     "actions",
     "compile",
     "conjugate",
+    "layers",
     "simplify",
     "solvers",
     "sampling",

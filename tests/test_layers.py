@@ -457,3 +457,12 @@ def test_counts_with_a_fixed_total_are_not_taken_for_constant():
     model = build(lambda: pm.Logistic("x", pm.Multinomial("k", 12, [0.2, 0.3, 0.1, 0.4])[0]))
     with pytest.raises(bpe.NoExactPosterior, match="next to each other"):
         bpe.exact(model)
+
+
+def test_fixed_effects_keep_the_joint_map():
+    x, y = np.random.default_rng(0).normal(size=(2, 12))
+    with pm.Model() as model:
+        pm.Normal("y", np.c_[x, x**2, x**3] @ pm.Normal("b", shape=3), pm.HalfNormal("noise"), observed=y)
+    post = bpe.exact(model)
+    assert post.map().equals(post.map(marginal=False))
+    assert post.map()["noise"] < post.map(marginal=True)["noise"]

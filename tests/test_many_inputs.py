@@ -94,7 +94,7 @@ def test_our_own_bugs_are_not_blamed_on_the_user(monkeypatch):
     def bug(*arguments):
         raise ValueError("ours")
 
-    monkeypatch.setattr(worker, "ExactSource", bug)
+    monkeypatch.setattr(worker, "run", bug)
     with pytest.raises(ValueError, match="ours"):
         bpe.fit_many(shop(), [{"sales": [1]}])
     monkeypatch.setattr(adapter, "arrange_for", bug)

@@ -314,3 +314,12 @@ def test_every_kind_of_answer_covers_by_every_route():
     assert not off.isna().any()
     assert (off > 5).sum() <= 1
     assert (off > 3).mean() <= 0.05
+
+
+@pytest.mark.parametrize(("power", "infinite"), [(6, False), (3.5, False), (0, True)])
+def test_an_overflow_is_no_divergence(power, infinite):
+    """The integrand falls as x**(2 - power), long after exp(x) has overflowed."""
+    with pm.Model() as model:
+        pm.Gamma("x", 3, 1)
+    found = bpe.exact(model).mean(lambda x: np.exp(x) / (1 + x) ** power)["value"]
+    assert np.isinf(found) if infinite else np.isnan(found)

@@ -101,8 +101,12 @@ def test_one_draw_outside_the_support_fails():
 
 
 @pytest.mark.parametrize("case", testing.suite())
-def test_a_correct_hmc_passes(case):
-    testing.assert_sampler_passes(hmc(None), case)
+def test_a_correct_hmc_passes_wherever_one_step_size_serves(case):
+    if case == "funnel":
+        with pytest.raises(AssertionError, match=r"mean of tau is .* too high"):
+            testing.assert_sampler_passes(hmc(None), case)
+    else:
+        testing.assert_sampler_passes(hmc(None), case)
 
 
 @pytest.mark.parametrize("bug", ["no accept step", "momentum not refreshed", "no Jacobian", "irreversible leapfrog"])

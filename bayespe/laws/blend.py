@@ -224,12 +224,15 @@ class Averaged(Chains):
         self.given, self._smooth = given, Chains(given.mean.reshape(values.shape), controls)
 
     def mean(self) -> Numbers:
+        self._smooth.moments = self.moments
         return self._smooth.mean()
 
     def sd(self) -> Numbers:
         mean = self.mean()
         squares = self.given.sd**2 + (self.given.mean - np.nan_to_num(mean.value)[:, None]) ** 2
-        variance = Chains(squares.reshape(self.values.shape), self._smooth.controls).mean()
+        spread = Chains(squares.reshape(self.values.shape), self._smooth.controls)
+        spread.moments = lambda: self.moments() / 2
+        variance = spread.mean()
         sd = np.sqrt(np.maximum(variance.value, 1e-300))
         return Numbers.of(sd, variance.error / (2 * sd), variance.code).where(np.isnan(mean.value), mean)
 

@@ -60,7 +60,7 @@ class ContinuousLayer(Separate):
         parameter, args = self.spec.parameters[self.name], self.spec.prior(self.name).distribution.args
         centre, *width = self.at([parameter.centres[0], *([args["sigma"]] if "sigma" in args else [])], top, count)
         u = np.nan_to_num(to_real(centre, self.lower, self.upper), posinf=0, neginf=0)
-        return u, np.broadcast_to(width[0] if width and len(width[0]) in (1, self.count) else 1.0, u.shape)
+        return u, np.broadcast_to(1.0 * width[0] if width and len(width[0]) in (1, self.count) else 1.0, u.shape)
 
     @np.errstate(all="ignore")
     def _modes(self, top: Points, count: int, rounds: int = 16) -> tuple[Array, Array]:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 
-from bayespe.graph.nodes import varying
+from bayespe.graph.nodes import Node, varying
 from bayespe.layers.conjugate import MOST_TANGLED, ConjugateLayer, may_be_conjugate
 from bayespe.layers.continuous import ContinuousLayer
 from bayespe.layers.gaussian import GaussianLayer, may_be_gaussian
 from bayespe.layers.layer import Layer, NotALayer
 from bayespe.layers.summed import SummedLayer
 from bayespe.model.problem import Problem
+from bayespe.model.records import Distribution
 from bayespe.model.spec import Spec
 
 
@@ -23,7 +24,8 @@ def hierarchical(spec: Spec) -> set[str]:
     beside = {name: frozenset().union({name}, *(node.free for node in data if name in node.free)) for name in vectors}
     found = {name for name in vectors if spec.prior(name).logp.free - beside[name]}
     standard = {name for name in vectors - found if spec.prior(name).distribution.family in _STANDARDISED}
-    for node in varying(factor.logp for factor in spec.factors):
+    # A density divides its residuals by its scale, which makes no layer of them: so look only at its arguments.
+    for node in varying(arg for factor in spec.factors for arg in _arguments(factor.distribution) or [factor.logp]):
         if node.kind in ("mul", "Dot", "truediv") and node.free & standard:
             for own in (arg.free for arg in node.args if len(arg.free) == 1 and arg.free <= standard):
                 scales = frozenset().union(*(arg.free for arg in node.args if not arg.free & own))
@@ -33,6 +35,10 @@ def hierarchical(spec: Spec) -> set[str]:
                     else set()
                 )
     return found
+
+
+def _arguments(distribution: Distribution) -> list[Node]:
+    return [*distribution.args.values(), *(arg for part in distribution.parts for arg in _arguments(part))]
 
 
 _STANDARDISED = ("Normal", "StudentT", "Laplace", "ZeroSumNormal", "MvNormal", "RandomWalk", "AR", "ICAR")

@@ -138,10 +138,24 @@ class DensityTable(ABC):
             self._rest = rest / (sums.size + rest.sum(axis=1))[:, None]
         value = sums.value + (rest * sign).sum(axis=1)
         value = np.where(diverges.any(axis=1), np.where(diverges, sign * np.inf, 0).sum(axis=1), value)
-        value = np.where(sums.shift == np.inf, np.sign(sums.value) * np.inf, value)
+        infinite = sums.shift == np.inf
+        value = np.where(infinite, np.sign(sums.value) * np.inf, value)
         error = sums.error + doubt.sum(axis=1) + _OVERFLOW_DOUBT * sums.overflow
+        if weight is not None and infinite.any():
+            unknown = infinite & self._falls_to_overflow(weight)
+            value, error = np.where(unknown, 0.0, value), np.where(unknown, np.inf, error)
         shift = np.where(np.isfinite(sums.shift), sums.shift, 0.0)
         return Integral(shift, value, error, sums.size + rest.sum(axis=1), diverges)
+
+    def _falls_to_overflow(self, weight: Weight) -> Array:
+        """Whether a weight is infinite only far out, beside an integrand that falls. The integral may be finite."""
+        log_size = weight(finite_or(self.edges, self.centre[:, None]), self._rows)[0]
+        logs, infinite = self._edge_logs - self.log_total[:, None], log_size == np.inf
+        mass = finite_or(logs + log_size + np.log(np.abs(self.edges - self.centre[:, None])), -np.inf)
+        padding = np.pad(infinite, ((0, 0), (1, 1)))
+        beside = np.where(padding[:, 2:] | padding[:, :-2], mass, -np.inf).max(axis=1)
+        far = infinite.any(axis=1) & ~(infinite & (logs > -_IGNORED_TAIL)).any(axis=1)
+        return far & np.isfinite(beside) & (beside < mass.max(axis=1))
 
     def cancels(self, log_weight: Curve) -> Array:
         """Whether a weight grows just as the density falls, so far out that rounding is all that is left of both."""
