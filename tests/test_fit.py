@@ -106,19 +106,12 @@ def test_a_lost_mode_gives_way_to_the_exact_posterior():
     )
 
 
-def test_separate_modes_in_a_layer_are_weighed():
+def test_separate_modes_with_no_exact_posterior_are_withheld():
     post = fitted(
         lambda: pm.Normal(
             "y", (pm.Normal("x", 0.1, 5, shape=5) + pm.Normal("shift", 0, 0.01)) ** 2, 0.5, observed=np.full(5, 25.0)
         )
     )
-    # The modes are at 5 and -5, where the prior's log densities differ by 0.04.
-    assert post.mean()["x"].values == pytest.approx(5 * np.tanh(0.02), abs=1e-3)
-
-
-def test_separate_modes_with_no_exact_posterior_are_withheld():
-    mixing = np.eye(5) + 0.001
-    post = fitted(lambda: pm.Normal("y", (mixing @ pm.Normal("x", 0.1, 5, shape=5)) ** 2, 0.5, observed=np.full(5, 25)))
     found = post.estimate(bpe.losses.Squared())
     assert found.status["x"] == "unreliable" and np.isnan(found.value["x"]).all() and post.diagnostics.problems
 

@@ -24,6 +24,8 @@ from bayespe.numerics.line import from_real, log_jacobian, to_real
 _RULES = ((0.5, 7.0), (0.25, 10.0), (0.125, 14.0), (1 / 32, 14.0))
 #: The error of one element's integral at which a rule has settled.
 _TOLERANCE = 1e-6
+#: Where second modes are sought, in widths of the prior.
+_SCAN = 2 * np.sinh(np.linspace(-3, 3, 81))
 _FAR_BELOW = 60
 _FINEST = 1e-11
 _RANGES = {"sigmoid": (0.0, 1.0), "exp": (0.0, np.inf), "softplus": (0.0, np.inf)}
@@ -64,11 +66,14 @@ class ContinuousLayer(Separate):
 
     @np.errstate(all="ignore")
     def _modes(self, top: Points, count: int, rounds: int = 16) -> tuple[Array, Array]:
-        """Each element's mode and sd at each point, roughly, by parabolas."""
+        """Each element's mode and sd at each point, roughly."""
         centre, width = self._prior(top, count)
         sd = width / np.sqrt(1 + self._precision * width**2)
-        u = centre + sd**2 * (self._pull - self._precision * centre)
-        best, where, todo = np.full(sd.shape, -np.inf), u.copy(), np.arange(count)
+        return self._climbed(top, centre + sd**2 * (self._pull - self._precision * centre), sd, rounds)
+
+    def _climbed(self, top: Points, u: Array, sd: Array, rounds: int) -> tuple[Array, Array]:
+        """The nearest modes and their sds, by parabolas. The starts are overwritten."""
+        best, where, todo = np.full(sd.shape, -np.inf), u.copy(), np.arange(u.shape[1])
         for _ in range(rounds):
             here, width = u[:, todo], sd[:, todo]
             left, middle, right = np.moveaxis(
@@ -128,7 +133,26 @@ class ContinuousLayer(Separate):
         return apply(pt.add, self.constant, self.by_numpy(lambda top: self._integrals(top)[0], 50 * self.cost))
 
     def error(self, top: Points) -> Array:
-        return self._integrals(top)[1]
+        parts = self.in_parts(top, count_of(top), 4 * len(_SCAN))
+        return self._integrals(top)[1] + np.concatenate([self._missed(own, p.stop - p.start) for p, own in parts])
+
+    @np.errstate(all="ignore")  # Far out, the densities are zero.
+    def _missed(self, top: Points, count: int) -> Array:
+        """The relative mass of second modes that would slip between the nodes, found by a scan over the prior."""
+        (u, sd), (centre, width), points = self._modes(top, count), self._prior(top, count), np.arange(count)
+        grid = centre[..., None] + np.maximum(width, np.abs(u - centre) / 4)[..., None] * _SCAN
+        heights = self._heights(grid, top, points)[0]
+        peak = (heights[..., 1:-1] > heights[..., :-2]) & (heights[..., 1:-1] > heights[..., 2:])
+        peak &= (grid[..., :-2] > (u + 3 * sd)[..., None]) | (grid[..., 2:] < (u - 3 * sd)[..., None])
+        if not (has := peak.any(axis=2)).any():
+            return np.zeros(count)
+        best = np.where(peak, heights[..., 1:-1], -np.inf).argmax(axis=2)[..., None]
+        before, start = (np.take_along_axis(grid, best + k, axis=2)[..., 0] for k in (0, 1))
+        other, spread = self._climbed(top, np.where(has, start, u), np.where(has, (start - before) / 2, sd), 30)
+        rise = np.diff(self._heights(np.stack([u, other], axis=2), top, points)[0], axis=2)[..., 0]
+        (step, reach), away = _RULES[0], np.abs(other - u)
+        slips = (away > 2 * np.sinh(reach / 2) * sd) | (4 * spread < step * np.hypot(sd, away / 2))
+        return np.where(has & slips, np.nan_to_num(np.exp(np.minimum(rise, 30)) * spread / sd), 0).sum(axis=0)
 
     def _resolved(self, top: Points, count: int) -> tuple[Array, Array]:
         """Values and shares on a rule that is fine enough to interpolate at nearly all the points."""

@@ -186,7 +186,8 @@ def _integrated(exact: Solution, block: Block) -> Joint:
     wanted = effort.dimensions == MOST_DIMENSIONS or discrete or exact.hierarchical.intersection(block.names)
     if wanted and effort.dimensions and exact.spec.batch == 1:
         # Nested quadrature is slow over a discrete variable and two others, which a lattice takes in its stride.
-        routes.insert(0 if discrete and len(block.names) > 2 else 1, partial(solve_layered, short, block, effort))
+        slow = discrete and sum(map(short.spec.size, block.names)) > 2
+        routes.insert(0 if slow else 1, partial(solve_layered, short, block, effort))
     reasons = []
     for route in routes:
         try:
