@@ -15,7 +15,7 @@ from bayespe.readers.draw_files import expanded, read_draws
 from bayespe.sampling.draws import Draws
 from bayespe.sampling.given import as_draws
 from bayespe.sampling.request import Request, whole_seed
-from bayespe.solvers.quadrature import QUICK
+from bayespe.solvers.quadrature import BESIDE_GIVEN, QUICK
 from bayespe.solvers.solution import Solution, solve
 from bayespe.validation.draws import DrawsLike, arrange, arrange_alone, statistics_of
 from bayespe.validation.result import Validation
@@ -128,7 +128,7 @@ def from_draws(draws: DrawsLike | Files, model: Model | None = None, *, data: Da
     def given(exact: Solution) -> Draws:
         return as_draws(arrange(loaded, exact, strict=False), stats, exact)
 
-    return Posterior(run(spec, QUICK, given=given, always_draw=True))
+    return Posterior(run(spec, BESIDE_GIVEN, given=given, always_draw=True))
 
 
 def validate(

@@ -175,8 +175,7 @@ def test_sensitivity_is_exact_where_it_can_be():
 
 def test_sensitivity_reweights_or_refits():
     def declare(prior=lambda name: pm.Normal(name, 0, 3)):
-        x = pm.Normal("x", prior("m"), 1, shape=4)
-        pm.Logistic("y", 0.9 * x + 0.1 * x.mean(), 1, observed=[1.0, 2.0, 0.5, 3.0])  # The mean rules out a layer.
+        pm.Logistic("y", prior("m") + pm.Uniform("x", -1, 1, shape=4), 1, observed=[1.0, 2.0, 0.5, 3.0])
 
     table = (
         bpe.fit(build(declare), seed=1)

@@ -41,13 +41,17 @@ class Effort:
     tolerance: float
     #: Whether to scan finely for modes, where the groups are few.
     thorough: bool = True
+    #: Whether to integrate fixed effects out too. Not worth it where a sampler is going to run anyway.
+    fixed_effects: bool = False
 
 
-FULL = Effort(MOST_DIMENSIONS, 6e10, 1e-7)
+FULL = Effort(MOST_DIMENSIONS, 6e10, 1e-7, fixed_effects=True)
 #: Enough to judge a sampler by.
 QUICK = Effort(2, 1e9, 1e-5)
+#: For another sampler's draws, which may be poorer than ours.
+BESIDE_GIVEN = Effort(2, 1e9, 1e-5, fixed_effects=True)
 #: For a third dimension, where the chains leave doubt: some ten seconds.
-SECOND_OPINION = Effort(MOST_DIMENSIONS, 6e9, 1e-5)
+SECOND_OPINION = Effort(MOST_DIMENSIONS, 6e9, 1e-5, fixed_effects=True)
 #: For batches of data sets, each of which must get the same treatment whatever it is batched with.
 MANY = Effort(2, 6e11, 1e-6, thorough=False)
 

@@ -27,7 +27,7 @@ from bayespe.simplify.sufficient import sufficient
 from bayespe.solvers.integrated import integrate
 from bayespe.solvers.layered import solve_layered
 from bayespe.solvers.mode import block_mode
-from bayespe.solvers.quadrature import FULL, MOST_DIMENSIONS, Effort
+from bayespe.solvers.quadrature import FULL, Effort
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,8 +182,7 @@ def _integrated(exact: Solution, block: Block) -> Joint:
     short, block, effort = exact.short().problem, exact.shortened(block), exact.effort
     routes = [partial(integrate, short.spec, short.support, block, effort)]
     discrete = sum(short.spec.parameters[name].discrete for name in block.names)
-    # Fixed effects alone are left to a sampler that is going to run anyway.
-    wanted = effort.dimensions == MOST_DIMENSIONS or discrete or exact.hierarchical.intersection(block.names)
+    wanted = effort.fixed_effects or discrete or exact.hierarchical.intersection(block.names)
     if wanted and effort.dimensions and exact.spec.batch == 1:
         # Nested quadrature is slow over a discrete variable and two others, which a lattice takes in its stride.
         slow = discrete and sum(map(short.spec.size, block.names)) > 2
