@@ -187,3 +187,19 @@ def test_tail_shape():
     """The estimate's sd is about 0.07 at this size."""
     draws = np.stack([stats.genpareto(k).rvs(100_000, random_state=1) for k in (0.0, 0.5, 1.0)])
     assert chains.tail_shape(draws) == pytest.approx([0, 0.5, 1], abs=0.3)
+
+
+@pytest.mark.slow
+def test_pymc_still_samples_after_a_fit():
+    """Both compile the same parts of PyTensor in one process, where a clash of their names would be a crash."""
+    code = """
+import bayespe as bpe, numpy as np, pymc as pm
+x = np.linspace(-10, 10, 11)
+with pm.Model():
+    length, height, noise = pm.Gamma("length", 25, 4), pm.HalfNormal("height", 2), pm.HalfNormal("noise")
+    cov = height**2 * pm.math.exp(-np.subtract.outer(x, x) ** 2 / (2 * length**2)) + noise * np.eye(11)
+    pm.MvNormal("y", np.zeros(11), cov, observed=np.sin(x))
+    bpe.fit(seed=1, progress=False)
+    pm.sample(cores=1, random_seed=1, progressbar=False)
+"""
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

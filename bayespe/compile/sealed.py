@@ -6,6 +6,7 @@ which they differ into other draws for the same seed.
 """
 
 from typing import Any
+from uuid import uuid4
 
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
@@ -13,9 +14,11 @@ from numba.core.compiler import Compiler
 
 class _SealedLibrary(JITCodeLibrary):
     def _optimize_final_module(self) -> None:
+        # LLVM alters how an internal function is called. Under its old name, later code would link to it and crash.
+        own = uuid4().hex
         for function in self._final_module.functions:
             if function.linkage.name == "linkonce_odr":
-                function.linkage = "internal"
+                function.linkage, function.name = "internal", f"{function.name}.{own}"
         super()._optimize_final_module()
 
 
