@@ -122,4 +122,4 @@ class Numbers:
 def is_constant(rows: Array) -> Array:
     """Whether each row is one number but for rounding, as the diagonal of a correlation matrix is."""
     flat = rows.reshape(len(rows), -1) * 1.0
-    return np.ptp(flat, axis=1) <= 16 * EPSILON * np.abs(flat[:, 0])
+    return np.ptp(flat, axis=1) <= 16 * EPSILON * np.abs(flat).min(axis=1)

@@ -124,3 +124,10 @@ def test_the_command_with_a_model(tmp_path, run):
     bpe.exact(gamma_poisson.model(y=[0, 2, 1, 0])).idata.to_netcdf(path := tmp_path / "draws.nc", engine="h5netcdf")
     found = run(f"summarise {path.name} --model gamma_poisson --set y=0,2,1,0 --json")
     assert found["validation"]["verdict"] == "passed" and found["estimates"]["rate"]["map"] == pytest.approx(0.8)
+
+
+def test_an_infinite_first_draw_makes_no_constant():
+    x = np.random.default_rng(0).normal(size=(2, 300))
+    x[0, 0] = np.inf
+    post = bpe.from_draws({"x": x})
+    assert not np.isfinite(post.mean()["x"]) and not post.sd()["x"] == 0
