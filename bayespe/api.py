@@ -11,7 +11,6 @@ from bayespe.model.read import read
 from bayespe.pipeline.route import ALPHA, judged, run
 from bayespe.posterior import storage
 from bayespe.posterior.posterior import Posterior
-from bayespe.readers.draw_files import expanded, read_draws
 from bayespe.sampling.draws import Draws
 from bayespe.sampling.given import as_draws
 from bayespe.sampling.request import Request, whole_seed
@@ -117,6 +116,8 @@ def from_draws(draws: DrawsLike | Files, model: Model | None = None, *, data: Da
         raise InputError("data replaces the data of a model, and no model was given.")
     spec = None if model is None else read(model, data)
     if isinstance(draws, str | PathLike | list | tuple):
+        from bayespe.readers.draw_files import expanded, read_draws  # Slow to import.
+
         paths = [draws] if isinstance(draws, str | PathLike) else draws
         draws = read_draws(expanded([file_path("draws", path) for path in paths]), spec, None, ignore_extra=True)
     loaded = cast("DrawsLike", draws)

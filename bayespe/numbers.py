@@ -77,10 +77,12 @@ class Numbers:
         """Broadcast the parts. A value that is not finite gets a status that says so, and no error."""
         value = np.atleast_1d(np.asarray(value, float))
         code = np.broadcast_to(status.code if isinstance(status, Status) else status, value.shape)
-        finite = np.isfinite(value)
-        unexplained = np.where(np.isnan(value), Status.UNDEFINED.code, Status.INFINITE.code)
-        code = np.where(~finite & (code <= Status.INTERIOR.code), unexplained, code).astype(np.int8)
-        return cls(value, np.where(finite, np.maximum(error, 4 * EPSILON * np.abs(value)), np.nan), code)
+        code, error = code.astype(np.int8), np.maximum(error, 4 * EPSILON * np.abs(value))
+        if not (finite := np.isfinite(value)).all():
+            unexplained = np.where(np.isnan(value), Status.UNDEFINED.code, Status.INFINITE.code)
+            code = np.where(~finite & (code <= Status.INTERIOR.code), unexplained, code).astype(np.int8)
+            error = np.where(finite, error, np.nan)
+        return cls(value, error, code)
 
     @classmethod
     def withheld(cls, size: int, status: Status) -> "Numbers":

@@ -130,4 +130,4 @@ def test_an_infinite_first_draw_makes_no_constant():
     x = np.random.default_rng(0).normal(size=(2, 300))
     x[0, 0] = np.inf
     post = bpe.from_draws({"x": x})
-    assert not np.isfinite(post.mean()["x"]) and not post.sd()["x"] == 0
+    assert not np.isfinite(post.mean()["x"]) and post.sd()["x"] != 0

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
+import scipy
 from scipy import special
-from scipy.interpolate import PchipInterpolator
 
 from bayespe.laws.conditionals import Conditionals
 from bayespe.laws.controls import Controls
@@ -74,10 +74,13 @@ class Blend(Density):
     @cached_property
     def _rough(self) -> tuple[Array, Array]:
         """A centre and a width that heavy tails do not spoil."""
-        mean, sd = (np.nan_to_num(x, posinf=0) for x in (self.given.mean, self.given.sd))
-        trusted = self.weights / (sd + 1e-3 * (sd @ self.weights)[:, None] + 1e-300)
-        centre = (mean * trusted).sum(axis=1) / trusted.sum(axis=1)
-        return centre, np.hypot(sd, mean - centre[:, None]) @ self.weights
+        (centre, width), step = np.empty((2, self.size)), max(1, 2**16 // len(self.weights))
+        for rows in (slice(start, start + step) for start in range(0, self.size, step)):
+            mean, sd = (np.nan_to_num(x[rows], posinf=0) for x in (self.given.mean, self.given.sd))
+            trusted = self.weights / (sd + 1e-3 * (sd @ self.weights)[:, None] + 1e-300)
+            centre[rows] = (mean * trusted).sum(axis=1) / trusted.sum(axis=1)
+            width[rows] = np.hypot(sd, mean - centre[rows, None]) @ self.weights
+        return centre, width
 
     def centre(self) -> Array:
         return self._rough[0]
@@ -144,7 +147,7 @@ class Blend(Density):
 
     @cached_property
     def _inverse(self) -> Array:
-        return PchipInterpolator(_LEVELS, self.ppf(special.ndtr(_LEVELS), self.rows), axis=1).c
+        return scipy.interpolate.PchipInterpolator(_LEVELS, self.ppf(special.ndtr(_LEVELS), self.rows), axis=1).c
 
     def draw(self, u: Array, element: Array) -> Array:
         if self.discrete:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from scipy import stats
+import scipy
 from scipy.special import betaln, gammaln, xlogy
 
 from bayespe.model.kernel import Kernel
@@ -60,6 +60,11 @@ class Family:
         return self.kernels["value"](*arguments)(x) - self.log_normaliser(_NUMPY, *arguments)
 
 
+def _stats(name: str) -> Formula:
+    """SciPy's distribution, looked up when it is used: scipy.stats is slow to import."""
+    return lambda *arguments: getattr(scipy.stats, name)(*arguments)
+
+
 def _beta(log: Any, log1m: Any) -> Kernel:
     return Kernel(log=log, log1m=log1m, lower=0.0, upper=1.0)
 
@@ -90,7 +95,7 @@ FAMILIES = {
         arguments="p",
         kernels={"p": lambda value: _beta(value, 1 - value)},
         support=lambda: (0, 1),
-        total=stats.binom,
+        total=_stats("binom"),
         mean_suffices=True,
     ),
     "Beta": Family(
@@ -98,7 +103,7 @@ FAMILIES = {
         kernels={"value": lambda alpha, beta: _beta(alpha - 1, beta - 1)},
         log_normaliser=lambda math, alpha, beta: math.betaln(alpha, beta),
         support=lambda: (0.0, 1.0),
-        scipy=stats.beta,
+        scipy=_stats("beta"),
         from_spread=lambda m, s: ((1 + np.exp(m)) / s**2, (1 + np.exp(-m)) / s**2),
         vague=lambda x: (1.0, 1.0),
         worth=lambda mean, variance: mean * (1 - mean) / variance - 1,
@@ -108,14 +113,14 @@ FAMILIES = {
         kernels={"p": lambda value, n: _beta(value, n - value)},
         support=lambda n: (0, n),
         base=lambda value, n: -gammaln(value + 1) - gammaln(n - value + 1),
-        total=stats.binom,
+        total=_stats("binom"),
         mean_suffices=True,
     ),
     "Categorical": Family(arguments="p", kernels={"p": lambda value: Kernel(log=value, lower=0.0)}),
     "Cauchy": Family(
         arguments="mu sigma",
         support=_anywhere,
-        scipy=stats.cauchy,
+        scipy=_stats("cauchy"),
         keywords=lambda mu, sigma: {"alpha": mu, "beta": sigma},
     ),
     "Dirichlet": Family(arguments="a", kernels={"value": lambda a: Kernel(log=a - 1, lower=0.0)}),
@@ -138,7 +143,7 @@ FAMILIES = {
         base=lambda value, alpha: xlogy(alpha - 1, value),
         observe=lambda rate, alpha: rate,
         mean_suffices=True,
-        scipy=lambda alpha, scale: stats.gamma(alpha, scale=scale),
+        scipy=lambda alpha, scale: scipy.stats.gamma(alpha, scale=scale),
         from_spread=lambda m, s: (s**-2, s**2 * np.exp(m)),
         keywords=lambda alpha, scale: {"alpha": alpha, "beta": 1 / scale},
         vague=lambda x: (1.0, x.mean()),
@@ -148,7 +153,7 @@ FAMILIES = {
         arguments="p",
         kernels={"p": lambda value: _beta(1.0, value - 1)},
         support=lambda: (1, np.inf),
-        total=lambda n, p: stats.nbinom(n, p, loc=n),
+        total=lambda n, p: scipy.stats.nbinom(n, p, loc=n),
         mean_suffices=True,
     ),
     "HalfFlat": Family(arguments="", kernels={"value": lambda: Kernel(lower=0.0)}),
@@ -166,7 +171,7 @@ FAMILIES = {
         log_normaliser=lambda math, alpha, beta: math.gammaln(alpha) - alpha * math.log(beta),
         base=lambda value, alpha: -xlogy(alpha + 1, value),
         observe=lambda rate, alpha: 1 / rate,
-        scipy=lambda alpha, beta: stats.invgamma(alpha, scale=beta),
+        scipy=lambda alpha, beta: scipy.stats.invgamma(alpha, scale=beta),
         from_spread=lambda m, s: (s**-2, s**-2 * np.exp(m)),
         vague=lambda x: (1.0, 1 / (1 / x).mean()),
     ),
@@ -176,7 +181,7 @@ FAMILIES = {
         support=_anywhere,
         observe=lambda rate, mu: mu + rate,
     ),
-    "Logistic": Family(arguments="mu s", support=_anywhere, scipy=stats.logistic),
+    "Logistic": Family(arguments="mu s", support=_anywhere, scipy=_stats("logistic")),
     "LogNormal": Family(
         arguments="mu sigma",
         kernels={
@@ -185,7 +190,7 @@ FAMILIES = {
         },
         base=lambda value, mu: -np.log(value),
         observe=lambda rate, mu: np.exp(mu + np.sqrt(2 * rate)),
-        scipy=lambda mu, sigma: stats.lognorm(sigma, scale=np.exp(mu)),
+        scipy=lambda mu, sigma: scipy.stats.lognorm(sigma, scale=np.exp(mu)),
     ),
     "Multinomial": Family(arguments="n p", kernels={"p": lambda value, n: Kernel(log=value, lower=0.0)}),
     "MvNormal": Family(arguments="mu cov", support=_anywhere),
@@ -193,7 +198,7 @@ FAMILIES = {
         arguments="n p",
         kernels={"p": lambda value, n: _beta(n, value)},
         base=lambda value, n: gammaln(value + n) - gammaln(value + 1),
-        total=stats.nbinom,
+        total=_stats("nbinom"),
         mean_suffices=True,
     ),
     "Normal": Family(
@@ -202,7 +207,7 @@ FAMILIES = {
         log_normaliser=lambda math, mu, sigma: math.log(sigma * np.sqrt(2 * np.pi)),
         support=_anywhere,
         observe=lambda rate, mu: mu + np.sqrt(2 * rate),
-        scipy=stats.norm,
+        scipy=_stats("norm"),
         vague=lambda x: (x.mean(), 10 * x.std()),
         worth=lambda mean, variance: 1 / variance,
     ),
@@ -221,7 +226,7 @@ FAMILIES = {
         arguments="mu",
         kernels={"mu": lambda value: _gamma(value, 1, 1.0)},
         base=lambda value: -gammaln(value + 1),
-        total=lambda n, mu: stats.poisson(n * mu),
+        total=lambda n, mu: scipy.stats.poisson(n * mu),
         mean_suffices=True,
     ),
     "StudentT": Family(arguments="nu mu sigma", support=_anywhere),
@@ -246,7 +251,7 @@ FAMILIES = {
         base=lambda value, alpha: xlogy(alpha - 1, value),
         censorable=True,
         observe=lambda rate, alpha: rate ** (1 / alpha),
-        scipy=lambda alpha, beta: stats.weibull_min(alpha, scale=beta),
+        scipy=lambda alpha, beta: scipy.stats.weibull_min(alpha, scale=beta),
         from_spread=lambda m, s: (1 / s, np.exp(m)),
     ),
     "Wishart": Family(arguments="nu cholesky"),

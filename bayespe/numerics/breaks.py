@@ -6,7 +6,6 @@ A grid has a rising row for each function. So has each result, which is padded w
 from collections.abc import Callable
 
 import numpy as np
-from scipy.optimize import elementwise
 
 from bayespe.numbers import Array
 from bayespe.numerics.line import Curve, finite_or, leaders, padded
@@ -32,6 +31,8 @@ def _largest(sizes: Array) -> tuple[Array, Array]:
 def _where_reached(f: Curve, level: Array, low: Array, high: Array, row: Array, size: int) -> Array:
     if not len(row):
         return np.empty((size, 0))
+    from scipy.optimize import elementwise  # Slow to import.
+
     found = elementwise.find_root(
         lambda x, row, level: f(x, row.astype(int)) - level, (low, high), args=(row, level), maxiter=60
     )
@@ -50,6 +51,8 @@ def crossings(f: Curve, grid: Array) -> Array:
     if dips.any():
         at, node = _largest(1.0 * dips)
         bracket, sign = grid[at, node + np.arange(3)[:, None]], np.sign(values[at, node])
+        from scipy.optimize import elementwise  # Slow to import.
+
         dip = elementwise.find_minimum(
             lambda x, at, sign: sign * f(x, at.astype(int)),
             tuple(bracket),

@@ -32,7 +32,8 @@ class Pattern:
 
         Unknowns with the fewest neighbours go first, which leaves nested groups and chains without fill.
         """
-        keys = np.unique(np.minimum(first, second) * (size + 1) + np.maximum(first, second))
+        # Asking for counts makes NumPy sort, which is far quicker here than its hashing.
+        keys, _ = np.unique(np.minimum(first, second) * (size + 1) + np.maximum(first, second), return_counts=True)
         low, high = np.divmod(keys, size + 1)
         degree = np.bincount(np.concatenate([low, high]), minlength=size + 1)[:size]
         rank = np.append(np.argsort(np.argsort(degree, kind="stable")), size)

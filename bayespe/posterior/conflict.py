@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy import spatial
+import scipy
 
 from bayespe.arguments import Potentials
 from bayespe.errors import Unavailable
@@ -223,7 +223,7 @@ def _gap_areas(values: Array) -> Array:
     """For a value in a gap between modes, the mass of all places where the density is as low; else 1."""
     order, neighbours = np.argsort(values), max(20, len(values) // 100)
     x = values[order]
-    radius = spatial.KDTree(x[:, None]).query(x[:, None], [neighbours])[0][:, 0]
+    radius = scipy.spatial.KDTree(x[:, None]).query(x[:, None], [neighbours])[0][:, 0]
     flanks = np.maximum(np.minimum.accumulate(radius), np.minimum.accumulate(radius[::-1])[::-1])
     sparser = 1 - np.searchsorted(np.sort(radius), radius) / len(x)
     return np.where(radius > _GAP * flanks, sparser, 1.0)[np.argsort(order)]

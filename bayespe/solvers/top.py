@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-from scipy import interpolate
+import scipy
 
 from bayespe.conjugate.scalars import improper
 from bayespe.errors import NoExactPosterior
@@ -221,17 +221,17 @@ class _Marginal:
         if len(places) < 6:
             raise NoExactPosterior(f"the density of '{top.density.names[j]}' is too rough for quadrature")
         self._spline, other = (
-            interpolate.make_interp_spline(places, logs, k) for k in (min(7, len(places) - 1) - 1 | 1, 5)
+            scipy.interpolate.make_interp_spline(places, logs, k) for k in (min(7, len(places) - 1) - 1 | 1, 5)
         )
         if len(places) < 8:
-            other = interpolate.make_interp_spline(places, logs, 3)
+            other = scipy.interpolate.make_interp_spline(places, logs, 3)
         fine = np.linspace(places[0], places[-1], 4 * (places[-1] - places[0]) + 1)
         self.error = float(np.abs(np.cumsum(np.exp(self._spline(fine)) - np.exp(other(fine)))).max() / 4)
         self.ends = self._u(places[[0, -1]])
         self._hints = self._u(places[np.argsort(-logs)[:9]])
         tails = [self._tail(side, place) for side, place in zip((-1, 1), places[[0, -1]], strict=True)]
         self._tails, self.far = [tail[:2] for tail in tails], [tail[2] for tail in tails]
-        self._curved = [interpolate.PchipInterpolator(*tail) for tail in self._tails]
+        self._curved = [scipy.interpolate.PchipInterpolator(*tail) for tail in self._tails]
         self.table = tabulate(self.line, 1e-8)
         for _, side in np.argwhere(self.table.diverges)[:1]:
             raise improper(top.density.names[j], f"{self.bounds[side][0]:g}")

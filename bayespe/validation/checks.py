@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 import numpy as np
-from scipy import interpolate, special
+import scipy
+from scipy import special
 
 from bayespe.laws.density import Density, Scattered
 from bayespe.laws.families import NamedDensity
@@ -60,9 +61,9 @@ def _cdf(law: Density, x: Array, rows: Array) -> Array:
             knots = np.unique(some)
             places, z = to_real(knots, lower, upper), scores(law.cdf(knots, row))
             if len(knots) > _KNOTS / 4 and np.isfinite(places + z).all() and (np.diff(places) > 0).all():
-                doubt = np.abs(interpolate.CubicSpline(places[::2], z[::2])(places) - z) * np.exp(-z * z / 4)
+                doubt = np.abs(scipy.interpolate.CubicSpline(places[::2], z[::2])(places) - z) * np.exp(-z * z / 4)
                 if doubt.max() < _INTERPOLATION_ERROR / np.sqrt(len(own)):
-                    out[:] = special.ndtr(interpolate.CubicSpline(places, z)(to_real(own, lower, upper)))
+                    out[:] = special.ndtr(scipy.interpolate.CubicSpline(places, z)(to_real(own, lower, upper)))
                     continue
         values, inverse = np.unique(own, return_inverse=True)
         out[:] = law.cdf(values, row)[inverse]

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from scipy import optimize, special
+import scipy
+from scipy import special
 
 from bayespe.numbers import Array
 
@@ -121,7 +122,7 @@ class Lattice:
         chosen = np.argsort(chances)[: 8 * len(powers)]
         sizes = np.linalg.norm(basis[:, chosen], axis=0)
         try:
-            found = optimize.nnls(basis[:, chosen] / sizes, basis @ weights, maxiter=30 * len(powers))[0] / sizes
+            found = scipy.optimize.nnls(basis[:, chosen] / sizes, basis @ weights, maxiter=30 * len(powers))[0] / sizes
         except RuntimeError:
             return kept, weights
         return kept[chosen[found > 0]], found[found > 0] / found.sum()

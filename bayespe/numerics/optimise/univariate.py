@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from bayespe.numbers import EPSILON, Array, Numbers, Status
 from bayespe.numerics.line import Line, along, finite_or, group_max, leader_of, leaders, log_jacobian, padded, spans
@@ -65,11 +65,12 @@ def _rough_steps(values: Array) -> Array:
     turns = (step[:, 1:] * step[:, :-1] < 0) & (np.maximum(np.abs(step[:, 1:]), np.abs(step[:, :-1])) > _SWING)
     if turns.sum(axis=1).max(initial=0) < _TURNS:
         return np.zeros(step.shape, bool)
-    rough = ndimage.convolve1d(np.pad(turns, ((0, 0), (1, 1))) * 1, np.ones(_WINDOW, int), mode="constant") >= _TURNS
-    crest, trough = ndimage.maximum_filter1d(values, _WINDOW), ndimage.minimum_filter1d(values, _WINDOW)
+    turns = np.pad(turns, ((0, 0), (1, 1))) * 1
+    rough = scipy.ndimage.convolve1d(turns, np.ones(_WINDOW, int), mode="constant") >= _TURNS
+    crest, trough = scipy.ndimage.maximum_filter1d(values, _WINDOW), scipy.ndimage.minimum_filter1d(values, _WINDOW)
     # The ripples say nothing of how high a peak among them is. Only where they all sink, as the prior does, is none.
     rough &= crest > np.where(rough, trough, -np.inf).max(axis=1, keepdims=True) - NEGLIGIBLE
-    return ndimage.maximum_filter1d(rough, _WINDOW)[:, 1:]
+    return scipy.ndimage.maximum_filter1d(rough, _WINDOW)[:, 1:]
 
 
 def scan(line: Line, most: int) -> Brackets:
