@@ -65,8 +65,8 @@ def _rough_steps(values: Array) -> Array:
     turns = (step[:, 1:] * step[:, :-1] < 0) & (np.maximum(np.abs(step[:, 1:]), np.abs(step[:, :-1])) > _SWING)
     if turns.sum(axis=1).max(initial=0) < _TURNS:
         return np.zeros(step.shape, bool)
-    turns = np.pad(turns, ((0, 0), (1, 1))) * 1
-    rough = scipy.ndimage.convolve1d(turns, np.ones(_WINDOW, int), mode="constant") >= _TURNS
+    padded_turns = np.pad(turns, ((0, 0), (1, 1))) * 1
+    rough = scipy.ndimage.convolve1d(padded_turns, np.ones(_WINDOW, int), mode="constant") >= _TURNS
     crest, trough = scipy.ndimage.maximum_filter1d(values, _WINDOW), scipy.ndimage.minimum_filter1d(values, _WINDOW)
     # The ripples say nothing of how high a peak among them is. Only where they all sink, as the prior does, is none.
     rough &= crest > np.where(rough, trough, -np.inf).max(axis=1, keepdims=True) - NEGLIGIBLE
