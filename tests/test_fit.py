@@ -1,6 +1,7 @@
 """Sampling, and what fit does when the draws are not to be believed."""
 
 import _thread
+import gc
 import signal
 import threading
 
@@ -91,11 +92,13 @@ def test_ctrl_c_returns_nothing():
     bpe.fit(model, seed=1)
     # A background job starts with SIGINT ignored, and then Python installs no handler.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()  # Python drops an interrupt that lands in a collector's callback, and Hypothesis installs one.
     try:
         threading.Timer(0.5, _thread.interrupt_main).start()
         with pytest.raises(KeyboardInterrupt):
             bpe.fit(model, draws=2_000_000, seed=1)
     finally:
+        gc.enable()
         signal.signal(signal.SIGINT, inherited)
 
 
