@@ -18,6 +18,8 @@ from bayespe.simplify.sufficient import sufficient
 
 #: PyMC's own stabilising rewrites, with nothing to compile.
 MODE = pytensor.compile.get_mode("FAST_COMPILE").including("canonicalize", "stabilize", "specialize")
+# SciPy cannot factor the 2 x 2 matrices that the excluded rewrite calls tridiagonal.
+MODE = MODE.excluding("reuse_decomposition_multiple_solves")
 UNDRAWABLE = ("Flat prior", "HalfFlat prior", "ICAR prior")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
 
