@@ -29,11 +29,8 @@ def hierarchical(spec: Spec) -> set[str]:
         if node.kind in ("mul", "Dot", "truediv") and node.free & standard:
             for own in (arg.free for arg in node.args if len(arg.free) == 1 and arg.free <= standard):
                 scales = frozenset().union(*(arg.free for arg in node.args if not arg.free & own))
-                found |= (
-                    own
-                    if any(spec.parameters[name].lower or spec.parameters[name].bijection for name in scales)
-                    else set()
-                )
+                if any(spec.parameters[name].lower or spec.parameters[name].bijection for name in scales):
+                    found |= own
     return found
 
 
@@ -88,7 +85,9 @@ def _continuous(problem: Problem, free: list[str], for_sampler: bool) -> Iterato
         if sum(map(spec.size, names)) > size and (layer := _tried(partial(ConjugateLayer, problem, names))):
             size = layer.size
             yield layer
-    for name in sorted(free, key=spec.size, reverse=True) * (not for_sampler):
+    if for_sampler:
+        return
+    for name in sorted(free, key=spec.size, reverse=True):
         plain = spec.size(name) > max(size, 1) and not spec.parameters[name].constraint
         if plain and (layer := _tried(partial(ContinuousLayer, problem, name))):
             size = layer.size
