@@ -9,7 +9,8 @@ from scipy import stats
 from vocabulary import CASES, DISTRIBUTIONS, NOT_DENSITIES, PROCESSES, model_of
 
 import bayespe as bpe
-from bayespe.compile.density import Compiled, NoGradient
+from bayespe.compile.by_pytensor import NoGradient
+from bayespe.compile.density import Compiled
 from bayespe.compile.unconstrained import Unconstrained
 from bayespe.model.problem import Problem
 from bayespe.model.read import read

@@ -16,7 +16,7 @@ import pytensor
 MOST_ENTRIES = 500
 _COMPILED_IN = (
     "compile/structure.py",
-    "compile/density.py",
+    "compile/by_pytensor.py",
     "compile/sealed.py",
     "layers/integral.py",
     "numerics/elimination.py",

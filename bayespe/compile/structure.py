@@ -10,10 +10,10 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.op import HasInnerGraph, Op
 
+from bayespe.compile.pruning import Pruner
 from bayespe.graph.evaluate import Evaluator
-from bayespe.graph.nodes import Node, is_number, uncovered
+from bayespe.graph.nodes import Node
 from bayespe.graph.operations import fits
-from bayespe.graph.signs import is_positive
 from bayespe.numbers import Array
 
 
@@ -102,7 +102,7 @@ def separate(
 
 class _Splitter:
     def __init__(self, evaluate: Evaluator) -> None:
-        self.evaluate = evaluate
+        self.evaluate, self.pruner = evaluate, Pruner(evaluate)
         self.steps: list[Step] = []
         self.values: list[Array] = []
         self.numbers: dict[Node, int] = {}
@@ -113,7 +113,7 @@ class _Splitter:
         return len(self.steps) - 1
 
     def number(self, node: Node) -> int:
-        if node not in self.numbers:
+        if (node := self.pruner.simplest(node)) not in self.numbers:
             self.numbers[node] = self._step(node)
         return self.numbers[node]
 
@@ -123,21 +123,9 @@ class _Splitter:
             self.values.append(np.array(self.evaluate(node)[..., 0], order="C"))
             return self.add(node, "Input")
         if node.kind == "Check":
-            conditions = [arg for arg in args[1:] if not self._sure(arg, True)]
-            if not conditions or node.dtype != "float64":
-                return self.number(args[0])
+            conditions = self.pruner.conditions(node)
             fitting = tuple(fits(shape(arg), shape(node)) for arg in conditions)
             return self.add(node, "Check", None, [self.number(arg) for arg in (args[0], *conditions)], fitting)
-        if node.kind == "switch":
-            for kept, other, truth in ((args[1], args[2], True), (args[2], args[1], False)):
-                wall = args[0].free or is_number(other, -np.inf)
-                if wall and shape(kept) == shape(node) and kept.dtype == node.dtype and self._sure(args[0], truth):
-                    return self.number(kept)
-        unchanged = node.kind == "Alloc" or (node.kind == "abs" and is_positive(args[0], self.evaluate, or_zero=True))
-        if unchanged and shape(args[0]) == shape(node):
-            return self.number(args[0])
-        if node.kind == "second" and shape(args[1]) == shape(node):
-            return self.number(args[1])
         numbers = [self._literal(node, place) or self.number(arg) for place, arg in enumerate(args)]
         return self.add(node, node.kind, None if node.kind == "cast" else node.op, numbers, node.payload)
 
@@ -149,18 +137,3 @@ class _Splitter:
         exponent = node.kind == "pow" and place == 1 and value.item() in (-2, -1, -0.5, 0.5, 2, 3, 4)
         index = node.kind.endswith("Subtensor") and arg.dtype == "int64" and arg.ndim == 0 and abs(value.item()) <= 16
         return self.add(arg, "Literal", payload=value.item()) if exponent or index else None
-
-    def _sure(self, condition: Node, truth: bool) -> bool:
-        """Whether a condition has this truth wherever the density is a number: the transforms see to most."""
-        if not condition.free:
-            return bool((self.evaluate(condition).astype(bool) == truth).all())
-        condition = uncovered(condition)
-        kind, args = condition.kind, condition.args
-        if kind in ("and", "or", "mul"):
-            every = (kind != "or") == truth
-            return (all if every else any)(self._sure(arg, truth) for arg in args if arg.free or every)
-        if kind in (("ge", "gt") if truth else ("lt", "le", "eq")) and is_number(args[1], 0):
-            return is_positive(args[0], self.evaluate)
-        if kind in (("le", "lt") if truth else ("gt", "ge")) and is_number(args[1], 1):
-            return uncovered(args[0]).kind == "sigmoid"
-        return kind == "eq" and not truth and is_number(args[1], -np.inf) and uncovered(args[0]).kind in ("Free", "neg")

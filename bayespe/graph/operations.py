@@ -3,7 +3,7 @@
 A test holds each entry of ELEMENTWISE and ARRAY_OPERATIONS to PyTensor. Any other operation is run by PyTensor itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -139,7 +139,7 @@ def _check(node: Node, x: Array, *conditions: Array) -> Array:
     return x
 
 
-def _indices(node: Node, indices: tuple[Array, ...]) -> tuple[Any, ...]:
+def indices_of(node: Node, indices: Sequence[Array]) -> tuple[Any, ...]:
     return tuple(unflatten_index_variables([_single(index)[()] for index in indices], node.op.idx_list))
 
 
@@ -147,11 +147,11 @@ def _take(node: Node, x: Array, *indices: Array) -> Array:
     batched = any(index.shape[-1] > 1 for index in indices) and all(index.dtype != bool for index in indices)
     if batched and len(indices) == x.ndim - 1 and all(isinstance(entry, int) for entry in node.op.idx_list):
         return x[(*indices, np.arange(x.shape[-1]))]
-    return x[_indices(node, indices)]
+    return x[indices_of(node, indices)]
 
 
 def _put(node: Node, x: Array, y: Array, *indices: Array) -> Array:
-    where = _indices(node, indices)
+    where = indices_of(node, indices)
     result = np.array(_widen((x, y))[0], dtype=node.dtype)
     if node.op.set_instead_of_inc:
         result[where] = y

@@ -5,11 +5,16 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 
+from bayespe.compile.native.expressions import Buffer, read
+from bayespe.compile.native.lowering import Lowering
+from bayespe.compile.native.tape import Call, adjoint
+from bayespe.graph.nodes import Node
 from bayespe.numbers import Array
 
 
@@ -26,6 +31,18 @@ class GaussianIntegral(Op):
         from bayespe.numerics.elimination import log_integral_and_slope
 
         outputs[0][0], outputs[1][0] = log_integral_and_slope(*inputs)
+
+    def on_tape(self, lowering: Lowering, node: Node) -> Buffer:
+        from bayespe.numerics.elimination import as_c_function
+
+        tape, features, system = lowering.tape, node.args[0], [lowering.evaluate(x)[..., 0] for x in node.args[1:]]
+        size, lengths = lowering.size(features), [len(x) for x in system]
+        f, value, slope = tape.stored(lowering.whole(features), size), Buffer(1), Buffer(size)
+        arrays = [np.array([size, *lengths]), *map(np.ascontiguousarray, system)]
+        tape.steps.append(Call(as_c_function().address, [*arrays, f, value, slope]))
+        every = range(size)
+        tape.on_reverse(value, lambda: tape.add(adjoint(f), every, read(adjoint(value)) * read(slope, every), size))
+        return value
 
     def infer_shape(self, node: Any, shapes: list[Any]) -> list[Any]:
         return [(1,), shapes[0]]

@@ -5,9 +5,11 @@ integral, and the recursion of Takahashi, Fagan and Chin (1973) gives the covari
 """
 
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import numpy as np
-from numba import njit
+from numba import carray, cfunc, njit, types
 
 from bayespe.numbers import Array
 
@@ -157,6 +159,21 @@ def log_integral_and_slope(f: Array, entries: Array, gain: Array, starts: Array,
         slope[entries[e, 1]] -= pull * f[entries[e, 2]]
         slope[entries[e, 2]] -= pull * f[entries[e, 1]]
     return value, slope
+
+
+def _by_addresses(lengths: Any, entries: Any, gain: Any, starts: Any, targets: Any, f: Any, value: Any, slope: Any) -> None:
+    system = carray(entries, (lengths[1], 3)), carray(gain, lengths[2]), carray(starts, lengths[3])
+    found, gradient = log_integral_and_slope(carray(f, lengths[0]), *system, carray(targets, lengths[4]))
+    value[0] = found[0]
+    for k in range(lengths[0]):
+        slope[k] = gradient[k]
+
+
+@cache
+def as_c_function() -> Any:
+    """``log_integral_and_slope``, for the addresses of the arrays' lengths, the arrays, and room for the results."""
+    whole, real = types.CPointer(types.int64), types.CPointer(types.float64)
+    return cfunc(types.void(whole, whole, real, whole, whole, real, real, real), cache=True)(_by_addresses)
 
 
 @njit(cache=True, error_model="numpy")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayespe.compile.density import NoGradient
+from bayespe.compile.by_pytensor import NoGradient
 from bayespe.numbers import Array, is_constant
 from bayespe.sampling.diagnostics import diagnose
 from bayespe.sampling.draws import Draws, Gradients

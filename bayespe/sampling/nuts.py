@@ -51,14 +51,14 @@ class _Model:
 
     def __init__(self, compiled: Compiled, centre: Array, frame: Array, start: Callable[[int], Array]) -> None:
         self.compiled, self.n_dim, self.start = compiled, compiled.dim, start
-        self.table, self.arrays = compiled.table(centre, frame)
+        self.table, self.arrays = compiled.machine.table(centre, frame, True)
 
     def _make_sampler(self, settings: Any, init_mean: Any, cores: int, *rest: Any) -> Any:
         from nutpie import _lib
 
         address = self.table.ctypes.data
-        density = _lib.LogpFunc(self.compiled.density.address, address, self)
-        expand = _lib.ExpandFunc(self.n_dim, 0, self.compiled.expand.address, address, self)
+        density = _lib.LogpFunc(self.compiled.machine.density, address, self)
+        expand = _lib.ExpandFunc(self.n_dim, 0, self.compiled.machine.expand, address, self)
         model = _lib.PyMcModel(density, expand, [], self.n_dim, {}, {}, self.start, None)
         return _lib.PySampler.from_pymc(settings, cores, model, *rest)
 

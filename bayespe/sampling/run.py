@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayespe.compile.density import Compiled, NoGradient
+from bayespe.compile.by_pytensor import NoGradient
+from bayespe.compile.density import Compiled
 from bayespe.compile.unconstrained import Unconstrained
 from bayespe.errors import InputError, ModelError
 from bayespe.layers.find import find_layers

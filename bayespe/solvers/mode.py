@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bayespe.compile.density import Compiled, NoGradient
+from bayespe.compile.by_pytensor import NoGradient
+from bayespe.compile.density import Compiled
 from bayespe.compile.unconstrained import Unconstrained
 from bayespe.laws.joint import Points
 from bayespe.model.blocks import Block, find_groups

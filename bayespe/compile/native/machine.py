@@ -1,0 +1,122 @@
+"""The density as machine code, in the form that nutpie calls."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from bayespe.compile.native.assembly import WIDTH, Assembly, padded
+from bayespe.compile.native.expressions import FIRST, Buffer, Expr, Slot, read
+from bayespe.compile.native.lowering import Lowering
+from bayespe.compile.native.tape import Call, Tape, adjoint
+from bayespe.compile.unconstrained import Unconstrained
+from bayespe.numbers import Array
+
+#: The head of the table. The frame is its diagonal, and a count of entries below it with their rows and columns.
+_DIM, _BYTES, _SHARE, _CENTRE, _DIAGONAL, _COUNT, _BELOW, _ROWS, _COLUMNS = _SLOTS = tuple(map(Slot, range(9)))
+
+# Several points may lie end to end. Codes above zero are divergences to nutpie. Chains share the table, so the scratch
+# cannot lie in it.
+_DENSITY = """
+declare ptr @malloc(i64)
+declare void @free(ptr)
+declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
+declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
+define i64 @expand() {{ ret i64 0 }}
+define i64 @density(i64 %length, ptr %z, ptr %slope, ptr %value, ptr %table) {{
+start:
+%dim = load i64, ptr %table
+%row = shl i64 %dim, 3
+%place = getelementptr i64, ptr %table, i64 1
+%bytes = load i64, ptr %place
+%scratch = call ptr @malloc(i64 %bytes)
+%missing = icmp eq ptr %scratch, null
+br i1 %missing, label %failed, label %head
+failed:
+ret i64 -1
+head:
+%point = phi i64 [0, %start], [%next, %tail]
+%code = phi i64 [0, %start], [%worst, %tail]
+%first = mul i64 %point, %dim
+%more = icmp ult i64 %first, %length
+br i1 %more, label %work, label %end
+work:
+call void @llvm.memset.p0.i64(ptr %scratch, i8 0, i64 %bytes, i1 false)
+%from = getelementptr double, ptr %z, i64 %first
+call void @llvm.memcpy.p0.p0.i64(ptr %scratch, ptr %from, i64 %row, i1 false)
+{body}
+br label %tail
+tail:
+%to = getelementptr double, ptr %slope, i64 %first
+call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr {slope}, i64 %row, i1 false)
+%own = getelementptr double, ptr %value, i64 %point
+store double {value}, ptr %own
+%finite = fcmp oeq double {check}, 0.0
+%worst = select i1 %finite, i64 %code, i64 2
+%next = add i64 %point, 1
+br label %head
+end:
+call void @free(ptr %scratch)
+ret i64 %code
+}}"""
+
+
+@lru_cache(maxsize=256)
+def _compile(text: str) -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        cpu=binding.get_host_cpu_name(), features=binding.get_host_cpu_features().flatten(), opt=1, jit=True
+    )
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(text), machine)
+    engine.finalize_object()
+    return engine
+
+
+class Native:
+    """Raises Unlisted for a graph that it cannot run."""
+
+    def __init__(self, space: Unconstrained) -> None:
+        tape, dim, every = Tape(), space.dim, range(space.dim)
+        z, u, total, check = Buffer(dim), Buffer(dim), Buffer(1), Buffer(1)
+
+        def given(slot: Slot) -> Expr:
+            found = read(Buffer(0, slot), range(2))  # It has an element for each turn of its loop.
+            return found if dim > 1 or slot is _BELOW else read(found.payload[0])
+
+        tape.add(u, every, given(_CENTRE) + given(_DIAGONAL) * read(z, every), dim)
+        tape.add(u, _ROWS, given(_BELOW) * read(z, _COLUMNS), _COUNT)
+        leaves = {x: (u, np.arange(dim)[space.places[name]]) for name, x in space.leaves.items()}
+        lowering, terms = Lowering(tape, space.evaluate, leaves), dict[int, Expr]()
+        jacobians = [(count, x * read(Buffer(1, _SHARE))) for count, x in lowering.terms(space.jacobians)]
+        for count, term in [*lowering.terms(space.logps), *jacobians]:
+            terms[count] = terms[count] + term if count in terms else term
+        tape.finish(terms, total)
+        tape.add(check, FIRST, 0 * (read(total) + read(adjoint(z), every) + read(u, every)), dim)
+        assembly = Assembly(z, tape.steps, len(_SLOTS))
+        ends = {"value": assembly.body.value(read(total)), "check": assembly.body.value(read(check))}
+        ends["slope"] = assembly.address(adjoint(z))
+        #: It holds the machine code.
+        self.code = _compile(assembly.definitions + _DENSITY.format(body="\n".join(assembly.body.lines), **ends))
+        self.density, self.expand = map(self.code.get_function_address, ("density", "expand"))
+        self._table, self.arrays = np.array(assembly.table, np.int64), assembly.arrays
+        self._table[[_DIM, _BYTES]] = dim, 8 * (assembly.scratch + WIDTH)
+        self.uses_blas = any(isinstance(step, Call) for step in tape.steps)
+
+    def table(self, centre: Array, frame: Array, jacobian: bool) -> tuple[Array, list[Array]]:
+        dense = frame if frame.ndim == 2 else np.zeros((0, 0))
+        rows, columns = np.nonzero(np.tril(dense, -1))
+        order = np.argsort(rows - columns, kind="stable")  # Neighbours then add to different places, and so overlap.
+        arrays = {
+            _SHARE: padded(np.array([jacobian]), float),
+            _CENTRE: padded(centre, float),
+            _DIAGONAL: padded(np.diag(frame) if frame.ndim == 2 else frame, float),
+            _BELOW: padded(dense[rows, columns][order], float),
+            _ROWS: padded(rows[order], np.int64),
+            _COLUMNS: padded(columns[order], np.int64),
+        }
+        table = self._table.copy()
+        table[[_COUNT, *arrays]] = [len(rows), *(array.ctypes.data for array in arrays.values())]
+        return table, list(arrays.values())
