@@ -41,6 +41,15 @@ BY_ELEMENT = {
     "casts": pt.clip(x, -9, 9)[~np.isnan(np.ones(4))].astype(bool) + index.astype(float) + (index / 2).astype(int),
     "unlisted": pt.psi(x) + pt.arctan2(x, y) + pt.trunc(y) + pt.round(x, "half_away_from_zero"),
 }
+
+
+def recurring(sequences, outputs, shared):
+    def step(a, oldest, last, level, gain):
+        return pt.tanh(oldest) * gain + a * last**2 / 9, 0.5 * level + last, level > a
+
+    return pytensor.scan(step, sequences, outputs, shared, return_updates=False)
+
+
 LISTED = {
     "dimshuffle": cube.dimshuffle(2, "x", 0, 1)[:, :, :1].dimshuffle(0, 1, 2, 3).squeeze(1),
     "shapes": m.shape + Shape_i(0)(cube),
@@ -68,6 +77,7 @@ LISTED = {
     "triangular": pt.linalg.solve_triangular(m, x, lower=True) + pt.linalg.solve_triangular(cube, m, b_ndim=2)[0, 0],
     "many vectors": pt.linalg.solve_triangular(m, cube[0], b_ndim=1),
     "unit diagonal": pt.linalg.solve_triangular(m, x, unit_diagonal=True),
+    "recurrence": pt.add(*recurring([x], [{"initial": y[:3], "taps": [-3, -1]}, y[3], None], [m[0, 0]])),
     "inverse": pt.linalg.inv(positive),
 }
 UNLISTED = {
@@ -77,7 +87,7 @@ UNLISTED = {
     "ifelse of two lengths": ifelse(x[0] > 0, x[:2], y).sum(),
     "blockwise": pt.vectorize(lambda v: v[1:].reshape((3, 1)), signature="(n)->(a,b)")(m),
     "blockwise join": pt.vectorize(lambda v: pt.concatenate([v, v]), signature="(n)->(a)")(m),
-    "scan": pytensor.scan(lambda a, s: s * y[0] + a, sequences=[x], outputs_info=[y[1]], return_updates=False),
+    "scan": pytensor.scan(lambda a, s: s * y[0] + a, sequences=[x], outputs_info=[y], return_updates=False),
     "mask by a value": pt.exp(x[y > 0]).sum(),
     "count": pt.nonzero(x > 0)[0].shape[0],
     "slice by a value": x[:k].sum() + pt.concatenate([pt.full((k,), y[0]), y[k:]]) @ x,

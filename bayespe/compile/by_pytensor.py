@@ -164,8 +164,6 @@ def _compile(structure: Structure) -> tuple[Any, Any]:
 
 
 class ByPyTensor:
-    uses_blas = True
-
     def __init__(self, space: Unconstrained) -> None:
         self.space = space
         structure, self.arrays = separate(list(space.leaves.values()), [space.logps, space.jacobians], space.evaluate)

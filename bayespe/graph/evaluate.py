@@ -9,6 +9,7 @@ from bayespe.errors import ModelError
 from bayespe.graph.fallback import CALL_COST
 from bayespe.graph.nodes import Node, walk
 from bayespe.graph.operations import implementation, is_listed
+from bayespe.graph.recurrence import recurrence_of
 from bayespe.numbers import Array
 
 type Values = Mapping[str, Array]
@@ -98,6 +99,8 @@ class Program:
         )
         # Batches that stay in the processor's cache; a short last axis is slower than none.
         self.chunk = 1 if max(sizes) >= 8192 else max(16, 32768 // max(*sizes, 1))
+        if any(map(recurrence_of, steps)):  # Its steps take their time in Python, whatever the batch.
+            self.chunk = max(self.chunk, 2**20 // max(sizes))
 
     def __call__(self, values: Values, data_sets: Array | None = None) -> list[Array]:
         """The outputs for one batch. ``data_sets`` says whose data each member of the batch meets."""

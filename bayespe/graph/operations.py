@@ -14,6 +14,7 @@ from scipy import special
 
 from bayespe.graph.fallback import by_pytensor
 from bayespe.graph.nodes import Node
+from bayespe.graph.recurrence import recurrence_of
 from bayespe.numbers import Array
 
 type Implementation = Callable[..., Array]
@@ -34,6 +35,8 @@ def implementation(node: Node) -> Implementation:
     """The function that computes the node from the values of its arguments."""
     if hasattr(node.op, "batched"):
         return node.op.batched
+    if (recurrence := recurrence_of(node)) is not None:
+        return partial(recurrence.run, implementation, node.payload)
     if not is_listed(node):
         return partial(by_pytensor, node)
     if node.elementwise:

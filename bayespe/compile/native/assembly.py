@@ -12,7 +12,7 @@ import numpy as np
 
 from bayespe.compile.native.expressions import Buffer, Expr, Index, Slot, is_single, places_of
 from bayespe.compile.native.functions import CALLED, INLINE
-from bayespe.compile.native.tape import Call, Loop, Write, expressions, is_looped
+from bayespe.compile.native.tape import Call, Loop, Write, expressions
 from bayespe.numbers import Array
 
 WIDTH = 8
@@ -38,7 +38,7 @@ class _Code:
         self.values: dict[Expr, str] = {}
         self._written: dict[str, str] = {}
         self._truths: set[str] = set()
-        self._reads: dict[tuple[Buffer, Index | Slot], str] = {}
+        self._reads: dict[tuple[Buffer, Index], str] = {}
 
     def write(self, instruction: str, *, fresh: bool = False) -> str:
         if fresh or instruction not in self._written:
@@ -121,7 +121,7 @@ class _Code:
         rest = write(f"sub {whole} {bits}, {write(f'shl {whole} {k}, {constant(52)}')}")
         return write(f"bitcast {whole} {rest} to {real}")
 
-    def _place(self, buffer: Buffer, index: Index | Slot) -> tuple[str, str | None]:
+    def _place(self, buffer: Buffer, index: Index) -> tuple[str, str | None]:
         """The address of this turn's elements; or else that of the buffer, and that of their places in it."""
         module, turn = self.module, f"%{self.prefix}.i"
         if isinstance(index, range) and (is_single(index) or index.step == 1):
@@ -133,7 +133,7 @@ class _Code:
         place = self.write(f"load i64, ptr {places}")
         return self.write(f"getelementptr double, ptr {module.address(buffer)}, i64 {place}"), None
 
-    def _load(self, buffer: Buffer, index: Index | Slot) -> str:
+    def _load(self, buffer: Buffer, index: Index) -> str:
         address, places = self._place(buffer, index)
         if places:
             return self.write(f"call {self.real} @gather(ptr {address}, ptr {places})")
@@ -165,7 +165,7 @@ class Assembly:
             if isinstance(step, Call):
                 args = [self.address(x) if isinstance(x, Buffer) else self._array(x) for x in step.args]
                 self.body.lines.append(f"call void {self.entry(step.address, 'ptr')}(ptr {', ptr '.join(args)})")
-            elif is_looped(step.count):
+            elif step.count > 1:
                 self._loop(step, f"l{number}")
             else:
                 for write in step.writes:
@@ -187,10 +187,10 @@ class Assembly:
         self.arrays.append(values)
         return self.entry(values.ctypes.data, "ptr")
 
-    def places(self, index: Index | Slot) -> str:
-        if (key := (type(index), index)) not in self._addresses:
-            self._addresses[key] = self._array(index if isinstance(index, Slot) else padded(places_of(index), np.int64))
-        return self._addresses[key]
+    def places(self, index: Index) -> str:
+        if index not in self._addresses:
+            self._addresses[index] = self._array(padded(places_of(index), np.int64))
+        return self._addresses[index]
 
     def address(self, buffer: Buffer, offset: int = 0) -> str:
         if (key := (buffer, offset)) in self._addresses:

@@ -15,7 +15,7 @@ class Unlisted(Exception):
 
 
 class Slot(int):
-    """A place in the table, for a count or an array's address that the caller puts there."""
+    """A place in the table, for an array's address that the caller puts there."""
 
 
 #: Which elements of a flat array: evenly spaced ones, or the bytes of an array of int64.
@@ -40,7 +40,7 @@ def length(index: Index) -> int:
     return len(index) if isinstance(index, range) else len(index) // 8
 
 
-def is_single(index: Index | Slot) -> bool:
+def is_single(index: Index) -> bool:
     return isinstance(index, range) and len(index) == 1
 
 
@@ -113,7 +113,7 @@ def literal(value: float) -> Expr:
     return Expr("literal", (), float(value))
 
 
-def read(buffer: Buffer, index: Index | Slot = FIRST) -> Expr:
+def read(buffer: Buffer, index: Index = FIRST) -> Expr:
     found = Expr("read", (), (buffer, index))
     found.varies, found.active = not is_single(index), buffer.values is None
     return found

@@ -7,7 +7,7 @@ short sum or product of matrices is written out term by term. So most likelihood
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from math import prod
 from typing import Any
 
@@ -31,11 +31,12 @@ from bayespe.compile.native.expressions import (
     switch,
 )
 from bayespe.compile.native.matrices import Algebra, Matrix
-from bayespe.compile.native.tape import Tape
+from bayespe.compile.native.tape import Tape, Write
 from bayespe.compile.pruning import Pruner
 from bayespe.graph.evaluate import Evaluator
 from bayespe.graph.nodes import MOVES, Node
 from bayespe.graph.operations import fits, implementation, indices_of, reduced_axes
+from bayespe.graph.recurrence import Recurrence, recurrence_of
 from bayespe.numbers import Array
 
 #: The longest axis that is written out: of a reduction, and of a product of matrices.
@@ -56,6 +57,7 @@ class Lowering:
         self._pruner, self._algebra = Pruner(evaluate), Algebra(tape)
         self._stored = dict(leaves)
         self._parts: dict[tuple[Node, Index], Expr] = {}
+        self._recurrences: dict[tuple[Any, tuple[Node, ...]], list[Buffer]] = {}
         self._asked = Counter[Node]()
 
     def size(self, node: Node) -> int:
@@ -138,17 +140,7 @@ class Lowering:
             return switch(call("and", *holds), self.part(args[0], index), -np.inf)
         if kind == "second":
             return self._spread(args[1], node, index)
-        if kind not in (*LISTED, "cast") or (kind in ("and", "or", "invert") and node.dtype != "bool"):
-            raise Unlisted(kind)
-        values = [self._spread(arg, node, index) for arg in args]
-        if kind == "pow" and values[1].kind == "number" and values[1].payload in POWERS:
-            values[1] = literal(values[1].payload)
-        elif kind == "pow" and node.dtype != "float64":
-            return call("roundhalftoeven", call(kind, *values))
-        found = values[0] if kind == "cast" else call(kind, *values)
-        if node.dtype == "bool" and kind in ("cast", "add"):
-            return call("neq", found, 0)
-        return call("trunc", found) if kind == "cast" and node.dtype == "int64" else found
+        return _operation(node, *(self._spread(arg, node, index) for arg in args))
 
     def _everywhere(self, condition: Node) -> Expr:
         failures = self.tape.add(Buffer(1), FIRST, call("invert", self.whole(condition)), self.size(condition))
@@ -193,6 +185,8 @@ class Lowering:
         kind, args, result = node.kind, node.args, Buffer(self.size(node))
         if hasattr(node.op, "on_tape"):
             return node.op.on_tape(self, node), None
+        if (recurrence := recurrence_of(node)) is not None:
+            return self._recurring(node, recurrence)
         if kind in MOVES:
             self._assemble(node, result)
         elif kind == "Sum":
@@ -239,7 +233,26 @@ class Lowering:
         value, result = self.part(node, index_of(lines)), Buffer(lines.size + 1)
         begins = known(np.arange(lines.size) % lines.shape[1] == 0)
         step = switch(begins, value, combine(read(result, range(lines.size)), value))
-        return self.tape.add(result, range(1, lines.size + 1), step, lines.size, order=1)
+        self.tape.loop([Write(result, range(1, lines.size + 1), step)], lines.size, order=1)
+        return result
+
+    def _recurring(self, node: Node, recurrence: Recurrence) -> Stored:
+        if (node.op, node.args) not in self._recurrences:
+            steps, sequences, initial, shared = recurrence.parts(node.args, lambda x: x)
+            count = int(self.evaluate(steps).item())
+            states = [Buffer(lead + count) for lead in recurrence.leads]
+            for state, given, lead in zip(states, initial, recurrence.leads, strict=False):
+                self.tape.add(state, range(lead), self.part(given, range(lead)), lead)
+            inputs = [
+                *(self.part(x, range(count)) for x in sequences),
+                *(read(states[state], range(start, start + count)) for state, start in recurrence.taps),
+                *map(self.whole, shared),
+            ]
+            values = recurrence.step(inputs, lambda x: partial(_operation, x), lambda x: literal(x.item()))
+            ends = zip(states, recurrence.leads, values, strict=True)
+            self.tape.loop([Write(state, range(lead, state.size), value) for state, lead, value in ends], count, 1)
+            self._recurrences[node.op, node.args] = states
+        return self._recurrences[node.op, node.args][recurrence.outputs[node.payload]], None
 
     def matrix(self, node: Node, places: Array) -> Matrix:
         """Of the node's elements at a table of places."""
@@ -274,6 +287,20 @@ class Lowering:
         for member in np.ndindex(stack):
             *given, own = (np.broadcast_to(x, (*stack, *x.shape[-2:]))[member] for x in tables)
             self._scatter(result, own.T, function(*map(self.matrix, node.args, given)).elements())
+
+
+def _operation(node: Node, *values: Expr) -> Expr:
+    kind = node.kind
+    if kind not in (*LISTED, "cast") or (kind in ("and", "or", "invert") and node.dtype != "bool"):
+        raise Unlisted(kind)
+    if kind == "pow" and values[1].kind == "number" and values[1].payload in POWERS:
+        values = values[0], literal(values[1].payload)
+    elif kind == "pow" and node.dtype != "float64":
+        return call("roundhalftoeven", call(kind, *values))
+    found = values[0] if kind == "cast" else call(kind, *values)
+    if node.dtype == "bool" and kind in ("cast", "add"):
+        return call("neq", found, 0)
+    return call("trunc", found) if kind == "cast" and node.dtype == "int64" else found
 
 
 def _side_by_side(stack: Array) -> Array:

@@ -8,12 +8,13 @@ import numpy as np
 from bayespe.compile.native.assembly import WIDTH, Assembly, padded
 from bayespe.compile.native.expressions import FIRST, Buffer, Expr, Slot, read
 from bayespe.compile.native.lowering import Lowering
-from bayespe.compile.native.tape import Call, Tape, adjoint
+from bayespe.compile.native.matrices import fortran
+from bayespe.compile.native.tape import Tape, adjoint
 from bayespe.compile.unconstrained import Unconstrained
 from bayespe.numbers import Array
 
-#: The head of the table. The frame is its diagonal, and a count of entries below it with their rows and columns.
-_DIM, _BYTES, _SHARE, _CENTRE, _DIAGONAL, _COUNT, _BELOW, _ROWS, _COLUMNS = _SLOTS = tuple(map(Slot, range(9)))
+#: The head of the table. The frame is the sum of a diagonal and a square matrix, whose order may be 0.
+_DIM, _BYTES, _SHARE, _CENTRE, _DIAGONAL, _ORDER, _SQUARE = _SLOTS = tuple(map(Slot, range(7)))
 
 # Several points may lie end to end. Codes above zero are divergences to nutpie. Chains share the table, so the scratch
 # cannot lie in it.
@@ -82,12 +83,14 @@ class Native:
         tape, dim, every = Tape(), space.dim, range(space.dim)
         z, u, total, check = Buffer(dim), Buffer(dim), Buffer(1), Buffer(1)
 
-        def given(slot: Slot) -> Expr:
-            found = read(Buffer(0, slot), range(2))  # It has an element for each turn of its loop.
-            return found if dim > 1 or slot is _BELOW else read(found.payload[0])
+        def turn(flag: str, x: Buffer, into: Buffer) -> None:
+            order = Buffer(1, _ORDER)
+            fortran(tape, "blas", "dgemv", flag, order, order, 1.0, Buffer(0, _SQUARE), dim, x, 1, 1.0, into, 1)
 
-        tape.add(u, every, given(_CENTRE) + given(_DIAGONAL) * read(z, every), dim)
-        tape.add(u, _ROWS, given(_BELOW) * read(z, _COLUMNS), _COUNT)
+        centre, diagonal = (read(Buffer(dim, slot), every) for slot in (_CENTRE, _DIAGONAL))
+        tape.add(u, every, centre + diagonal * read(z, every), dim)
+        turn("T", z, u)
+        tape.on_reverse(u, lambda: turn("N", adjoint(u), adjoint(z)))
         leaves = {x: (u, np.arange(dim)[space.places[name]]) for name, x in space.leaves.items()}
         lowering, terms = Lowering(tape, space.evaluate, leaves), dict[int, Expr]()
         jacobians = [(count, x * read(Buffer(1, _SHARE))) for count, x in lowering.terms(space.jacobians)]
@@ -103,20 +106,16 @@ class Native:
         self.density, self.expand = map(self.code.get_function_address, ("density", "expand"))
         self._table, self.arrays = np.array(assembly.table, np.int64), assembly.arrays
         self._table[[_DIM, _BYTES]] = dim, 8 * (assembly.scratch + WIDTH)
-        self.uses_blas = any(isinstance(step, Call) for step in tape.steps)
 
     def table(self, centre: Array, frame: Array, jacobian: bool) -> tuple[Array, list[Array]]:
-        dense = frame if frame.ndim == 2 else np.zeros((0, 0))
-        rows, columns = np.nonzero(np.tril(dense, -1))
-        order = np.argsort(rows - columns, kind="stable")  # Neighbours then add to different places, and so overlap.
+        dense = frame.ndim == 2
         arrays = {
             _SHARE: padded(np.array([jacobian]), float),
             _CENTRE: padded(centre, float),
-            _DIAGONAL: padded(np.diag(frame) if frame.ndim == 2 else frame, float),
-            _BELOW: padded(dense[rows, columns][order], float),
-            _ROWS: padded(rows[order], np.int64),
-            _COLUMNS: padded(columns[order], np.int64),
+            _DIAGONAL: padded(0 * centre if dense else frame, float),
+            _ORDER: np.array([len(frame) * dense], np.intc),
+            _SQUARE: np.array(frame, float, order="C"),
         }
         table = self._table.copy()
-        table[[_COUNT, *arrays]] = [len(rows), *(array.ctypes.data for array in arrays.values())]
+        table[list(arrays)] = [array.ctypes.data for array in arrays.values()]
         return table, list(arrays.values())

@@ -2,7 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 
 import numpy as np
@@ -48,19 +48,22 @@ def _address(library: str, name: str) -> int:
     return int(pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, label))
 
 
+def fortran(tape: Tape, library: str, name: str, *args: Matrix | Buffer | str | int | float) -> None:
+    """Call a routine, which takes everything by address."""
+
+    def passed(x: Matrix | Buffer | str | int | float) -> Buffer | Array:
+        if isinstance(x, Matrix | Buffer):
+            return x.buffer if isinstance(x, Matrix) else x
+        return np.array([x], {str: "S1", int: np.intc, float: float}[type(x)])
+
+    tape.steps.append(Call(_address(library, name), list(map(passed, args))))
+
+
 class Algebra:
     """Each public method also records how its result's adjoint goes back (Giles 2008; Murray 2016)."""
 
     def __init__(self, tape: Tape) -> None:
-        self.tape = tape
-
-    def _call(self, library: str, name: str, *args: Matrix | Buffer | str | int | float) -> None:
-        def passed(x: Matrix | Buffer | str | int | float) -> Buffer | Array:
-            if isinstance(x, Matrix | Buffer):
-                return x.buffer if isinstance(x, Matrix) else x
-            return np.array([x], {str: "S1", int: np.intc, float: float}[type(x)])
-
-        self.tape.steps.append(Call(_address(library, name), list(map(passed, args))))
+        self.tape, self._call = tape, partial(fortran, tape)
 
     def _like(self, a: Matrix, value: Expr) -> Matrix:
         return Matrix(self.tape.stored(value, a.size), a.rows, a.columns)

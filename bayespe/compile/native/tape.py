@@ -11,7 +11,6 @@ from bayespe.compile.native.expressions import (
     Buffer,
     Expr,
     Index,
-    Slot,
     index_of,
     is_single,
     known,
@@ -32,7 +31,7 @@ class Write:
     """``buffer[index] += value``, in each turn of a loop."""
 
     buffer: Buffer
-    index: Index | Slot
+    index: Index
     value: Expr
 
 
@@ -67,20 +66,27 @@ class Tape:
 
     def __init__(self) -> None:
         self.steps: list[Loop | Call] = []
-        self._pullbacks: list[tuple[Buffer, Callable[[], Any]]] = []
+        self._pullbacks: list[tuple[list[Buffer], Callable[[], Any]]] = []
 
-    def add(self, buffer: Buffer, index: Index | Slot, value: Expr, count: int, order: int = 0) -> Buffer:
-        if count or isinstance(count, Slot):
-            self.steps.append(Loop([Write(buffer, index, value)], count, order))
-            self.on_reverse(buffer, lambda: self._pull(self._pull([(value, read(adjoint(buffer), index))], count, -order)))
+    def add(self, buffer: Buffer, index: Index, value: Expr, count: int) -> Buffer:
+        self.loop([Write(buffer, index, value)], count)
         return buffer
+
+    def loop(self, writes: Sequence[Write], count: int, order: int = 0) -> None:
+        def pull() -> None:
+            seeds = [(write.value, read(adjoint(write.buffer), write.index)) for write in writes]
+            self._pull(self._pull(seeds, count, -order))
+
+        if count:
+            self.steps.append(Loop(writes, count, order))
+            self._pullbacks.append(([write.buffer for write in writes], pull))
 
     def stored(self, value: Expr, count: int) -> Buffer:
         return self.add(Buffer(count), range(count), value, count)
 
     def on_reverse(self, result: Buffer, pull: Callable[[], Any]) -> None:
         """``pull`` passes on the adjoint of the result, if that has one."""
-        self._pullbacks.append((result, pull))
+        self._pullbacks.append(([result], pull))
 
     def finish(self, terms: dict[int, Expr], total: Buffer) -> None:
         """Add up terms, given by the length of their loops, and differentiate the sum by every buffer.
@@ -92,8 +98,8 @@ class Tape:
             count, term, weight = _distinct_rows(term, count)
             scalars += self._pull([(term, weight)], count, also=Write(total, FIRST, term * weight))
         self._pull(scalars)
-        for result, pull in reversed(forward):
-            if result.adjoint is not None:
+        for results, pull in reversed(forward):
+            if any(result.adjoint for result in results):
                 pull()
 
     def _pull(
@@ -101,7 +107,7 @@ class Tape:
     ) -> list[tuple[Expr, Expr]]:
         """From values and their adjoints back to the buffers. Gives those that the loop shares, to follow after it."""
         adjoints: dict[Expr, Expr] = {}
-        writes, shared, looped = [also] if also else [], [], is_looped(count)
+        writes, shared, looped = [also] if also else [], [], count > 1
 
         def gain(x: Expr, part: Expr | None) -> None:
             if x.active and part is not None:
@@ -125,12 +131,8 @@ class Tape:
         return shared
 
 
-def is_looped(count: int) -> bool:
-    return count != 1 or isinstance(count, Slot)
-
-
 def _merged(writes: Sequence[Write]) -> list[Write]:
-    found: dict[tuple[Buffer, Index | Slot], Write] = {}
+    found: dict[tuple[Buffer, Index], Write] = {}
     for write in writes:
         key = write.buffer, write.index
         found[key] = replace(write, value=found[key].value + write.value) if key in found else write
