@@ -7,6 +7,7 @@ from typing import cast
 
 from bayespe.arguments import Data, Model, Seed, file_path, probability
 from bayespe.errors import InputError
+from bayespe.model.initial import Initvals, initial_values, starting_at
 from bayespe.model.read import read
 from bayespe.pipeline.route import ALPHA, judged, run
 from bayespe.posterior import storage
@@ -32,6 +33,10 @@ def fit(
     seed: Seed = None,
     precision: float | None = None,
     progress: bool = True,
+    target_accept: float | None = None,
+    tune: int | None = None,
+    initvals: Initvals = None,
+    time_limit: float | None = None,
 ) -> Posterior:
     """Sample a PyMC model with NUTS, and test the draws against the model.
 
@@ -49,6 +54,15 @@ def fit(
         Sample on until the error of every mean and median is below this fraction of the posterior sd.
     progress : bool
         Show a bar once sampling has taken a second.
+    target_accept : float, optional
+        The acceptance rate that the step size aims for, in every attempt. By default it rises after divergences.
+    tune : int, optional
+        The warm-up draws of each chain, in every attempt. By default they depend on the model.
+    initvals : dict or list of dict, optional
+        Values of free variables at which the chains start. With a list, each chain starts from one of its members.
+    time_limit : float, optional
+        Seconds after which sampling stops. The estimates rest on the draws that all chains have finished, or are
+        withheld with the reason.
 
     Returns
     -------
@@ -60,8 +74,20 @@ def fit(
     ModelError
         If the model or its data have no posterior.
     """
-    request = Request(draws=draws, chains=chains, seed=whole_seed(seed), precision=precision, progress=progress)
-    return Posterior(run(read(model, data), QUICK, request, always_draw=True))
+    request = Request(
+        draws=draws,
+        chains=chains,
+        seed=whole_seed(seed),
+        precision=precision,
+        progress=progress,
+        target_accept=target_accept,
+        tune=tune,
+        time_limit=time_limit,
+    ).started()
+    spec = read(model, data)
+    if starts := initial_values(spec, initvals, request.chains):
+        spec, request = starting_at(spec, starts[0]), replace(request, initvals=starts)
+    return Posterior(run(spec, QUICK, request, always_draw=True))
 
 
 def exact(model: Model | None = None, *, data: Data | None = None) -> Posterior:

@@ -80,8 +80,8 @@ def test_models_that_differ_in_one_thing_never_share_results(change):
 
 def test_other_data_and_constants_compile_nothing():
     first = density_of(variant())
-    assert density_of(variant(y=(0.0, 1.0, 5.0, 9.0, 2.0), scale=1.0)).density is first.density
-    assert density_of(variant(power=3)).density is not first.density
+    assert density_of(variant(y=(0.0, 1.0, 5.0, 9.0, 2.0), scale=1.0)).machine.code is first.machine.code
+    assert density_of(variant(power=3)).machine.code is not first.machine.code
 
 
 def test_closed_forms_compile_nothing():
@@ -97,7 +97,9 @@ assert 'nutpie' not in sys.modules and 'pytensor.link.numba.dispatch' not in sys
 def test_a_new_process_reuses_the_disk_and_survives_damage(tmp_path):
     code = """
 import sys, pytensor, bayespe as bpe
+from bayespe.compile import by_pytensor, density
 from bayespe.models import gamma_poisson
+density.Native = by_pytensor.ByPyTensor
 if sys.argv[1] == "cached":
     pytensor.function = None
 n = int(sys.argv[2])
@@ -116,9 +118,12 @@ assert abs(bpe.fit(gamma_poisson.model(y=[3] * n), seed=1).mean()["rate"] - (2 +
     assert start("fresh", "7").wait() == 0
 
 
-def test_a_seed_gives_the_same_draws_once_the_code_is_cached(tmp_path):
-    code = """
+@pytest.mark.parametrize("machine", ["density.Native", "by_pytensor.ByPyTensor"])
+def test_a_seed_gives_the_same_draws_once_the_code_is_cached(tmp_path, machine):
+    code = f"""
 import bayespe as bpe, numpy as np, pymc as pm
+from bayespe.compile import by_pytensor, density
+density.Native = {machine}
 x = np.random.default_rng(0).lognormal(size=(46, 7))
 with pm.Model():
     pm.Normal("y", x @ pm.Flat("b", shape=7), pm.HalfFlat("s"), observed=300 * np.sin(np.arange(46)) + x.sum(1))
@@ -194,6 +199,8 @@ def test_pymc_still_samples_after_a_fit():
     """Both compile the same parts of PyTensor in one process, where a clash of their names would be a crash."""
     code = """
 import bayespe as bpe, numpy as np, pymc as pm
+from bayespe.compile import by_pytensor, density
+density.Native = by_pytensor.ByPyTensor
 x = np.linspace(-10, 10, 11)
 with pm.Model():
     length, height, noise = pm.Gamma("length", 25, 4), pm.HalfNormal("height", 2), pm.HalfNormal("noise")

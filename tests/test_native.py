@@ -41,7 +41,9 @@ def assert_is_numpys(build, shapes, stable=False):
     ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes])
     u = rng.standard_normal(ends[-1])
     points = np.vstack([u, u + 1e-6 * np.eye(len(u)), u - 1e-6 * np.eye(len(u))]).T
-    values = {x.payload: part.reshape(*s, -1) for x, part, s in zip(leaves, np.split(points, ends), shapes, strict=False)}
+    values = {
+        x.payload: part.reshape(*s, -1) for x, part, s in zip(leaves, np.split(points, ends), shapes, strict=False)
+    }
     (want,) = Program([node], Evaluator({}, {name: v[..., :1] for name, v in values.items()})).map(values)
     usable = np.isfinite(want).all(axis=-1)
     weights = rng.uniform(0.5, 2, usable.shape)
@@ -49,7 +51,9 @@ def assert_is_numpys(build, shapes, stable=False):
     (value,), (slope,) = compiled([term], leaves, shapes)(u[None])
     want = (weights[usable] @ want[usable]).reshape(-1)
     assert usable.any() and value == pytest.approx(want[0], rel=1e-11)
-    assert slope == pytest.approx((want[1 : len(u) + 1] - want[len(u) + 1 :]) / 2e-6, rel=1e-5, abs=1e-6 * (1 + abs(value)))
+    assert slope == pytest.approx(
+        (want[1 : len(u) + 1] - want[len(u) + 1 :]) / 2e-6, rel=1e-5, abs=1e-6 * (1 + abs(value))
+    )
 
 
 FALLING_BACK = {"i0", "gammainc", "gammaincc", "ive", "betainc", "unlisted", "search", "unit diagonal", "no cholesky"}
@@ -72,13 +76,16 @@ def test_operations(name):
 def test_every_listed_operation_is_tested():
     leaves = [leaf("Free", "", "float64", variable.ndim) for variable in INPUTS if variable.dtype == "float64"]
     nodes = [node_of(expression, leaves) for expression in OPERATIONS.values()]
-    assert expressions.LISTED <= {node.kind for node in walk([*nodes, *map(Stabiliser(), nodes)])}
+    assert {node.kind for node in walk([*nodes, *map(Stabiliser(), nodes)])} >= expressions.LISTED
 
 
 ROWS = np.random.default_rng(1).integers(3, size=(3, 500))
 LARGE = {
     "long reductions": (lambda a: a.max(0) + a.prod(0) + a.min(1)[:11] + (a > -2).all(0) + a.sum(0), [(13, 11)]),
-    "wide products": (lambda a, b: (a @ b).sum(0) + np.sin(np.arange(90.0)).reshape(3, 30) @ b[:, 0], [(5, 30), (30, 3)]),
+    "wide products": (
+        lambda a, b: (a @ b).sum(0) + np.sin(np.arange(90.0)).reshape(3, 30) @ b[:, 0],
+        [(5, 30), (30, 3)],
+    ),
     "stacked products": (lambda a, b: a @ b, [(17, 1, 25), (1, 25, 2)]),
     "solve": (lambda a, b: pt.linalg.solve(a, b) + pt.linalg.solve(a, b[:, 0])[:, None], [(3, 3), (3, 2)]),
     "identical rows": (lambda a, b: pt.softplus(a[ROWS[0]] + b * ROWS[1]).sum() * 1.0, [(3,), ()]),
@@ -98,7 +105,9 @@ def test_identical_rows_are_computed_once():
     u = np.array([0.3, -1.0, 0.5])
     (value,), (slope,) = density(u[None])
     terms = np.exp(u[ROWS[0]] * ROWS[1])
-    assert value == pytest.approx((terms - ROWS[2]).sum()) and slope == pytest.approx(np.bincount(ROWS[0], terms * ROWS[1]))
+    assert value == pytest.approx((terms - ROWS[2]).sum()) and slope == pytest.approx(
+        np.bincount(ROWS[0], terms * ROWS[1])
+    )
     assert max(map(len, density.machine.arrays)) < 50
 
 

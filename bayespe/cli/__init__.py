@@ -73,13 +73,19 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument(
             "--checkpoint", metavar="FOLDER", help="with --by: keep finished work here, and resume from it"
         )
-        own.set_defaults(draws=1000, chains=4, precision=None)
+        own.set_defaults(draws=1000, chains=4)
         if name == "fit":
             own.add_argument("--draws", type=int, default=1000, help="draws in each chain (default 1000)")
             own.add_argument("--chains", type=int, default=4, help="default 4")
             own.add_argument(
                 "--precision", type=float, help="sample until errors are below this fraction of the posterior sd"
             )
+            own.add_argument("--target-accept", type=float, help="the acceptance rate that the step size aims for")
+            own.add_argument("--tune", type=int, help="warm-up draws in each chain")
+            own.add_argument(
+                "--initval", action="append", metavar="NAME=VALUE", help="where a variable starts: a number, or 1,2,3"
+            )
+            own.add_argument("--time-limit", type=float, metavar="SECONDS", help="stop sampling after so long")
     own = command("summarise", "Estimate from draws that any sampler made.", model="--model")
     draws(own)
     outputs(own)

@@ -23,6 +23,8 @@ _LOSSES = {
     "linex": "Linex", "huber": "Huber", "zero-one": "ZeroOne",
 }  # fmt: skip
 
+_FOR_ONE = ("precision", "target_accept", "tune", "initval", "time_limit")
+
 
 def run(options: argparse.Namespace) -> int:
     if options.command in ("validate", "summarise"):
@@ -77,8 +79,18 @@ def _estimate(options: argparse.Namespace) -> Result:
     model = inputs.model()
     if options.command == "exact":
         return _shown(bpe.exact(model), inputs, options)
-    request = {name: getattr(options, name) for name in ("draws", "chains", "seed", "precision")}
+    request = {name: getattr(options, name) for name in ("draws", "chains", "seed", *_FOR_ONE)}
+    request["initvals"] = dict(map(_initial_value, request.pop("initval") or ()))
     return _shown(bpe.fit(model, **request), inputs, options)
+
+
+def _initial_value(text: str) -> tuple[str, Any]:
+    name, _, values = text.partition("=")
+    try:
+        numbers = list(map(float, values.split(",")))
+    except ValueError:
+        raise InputError(f"--initval takes NAME=NUMBER or NAME=1,2,3, not '{text}'.") from None
+    return name.strip(), numbers if len(numbers) > 1 else numbers[0]
 
 
 def _summarise(options: argparse.Namespace) -> Result:
@@ -139,8 +151,9 @@ def _source_of(inputs: Any, options: argparse.Namespace) -> str:
 def _by_group(inputs: Any, options: argparse.Namespace) -> Result:
     from bayespe.cli.groups import fit_groups
 
-    if options.save or options.report or options.precision:
-        raise InputError("--save, --report and --precision are for one posterior. With --by, use --csv or --json.")
+    for name in ("save", "report", *_FOR_ONE):
+        if getattr(options, name, None) is not None:
+            raise InputError(f"--{name.replace('_', '-')} is for one posterior, and does not go with --by.")
     fits = fit_groups(inputs, options)
     table = fits.summary()
     table = table.rename_axis([unused(options.by, ["parameter", *table.columns]), "parameter"])

@@ -4,6 +4,8 @@ Data, constants and the sampler's frame reach it through a table of addresses, s
 """
 
 import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -30,13 +32,24 @@ class Compiled:
         given = {arg for node in varying([*space.logps, *space.jacobians]) for arg in node.args if not arg.free}
         #: Roughly the array elements that one evaluation touches.
         self.cost = self.dim + sum(space.evaluate(node).size for node in given)
+        self._watch: Callable[[], None] = lambda: None
         self._call = _SIGNATURE(self.machine.density)
         self._plain = {
             jacobian: self.machine.table(np.zeros(self.dim), np.ones(self.dim), jacobian) for jacobian in (True, False)
         }
 
+    @contextmanager
+    def watched(self, watch: Callable[[], None]) -> Iterator[None]:
+        """Calls a function before each evaluation, which may end a search by raising."""
+        before, self._watch = self._watch, watch
+        try:
+            yield
+        finally:
+            self._watch = before
+
     def __call__(self, u: Array, jacobian: bool = True) -> tuple[Array, Array]:
         """The log density and its gradient at each row. Where the density is not a number it is -inf."""
+        self._watch()
         u = np.ascontiguousarray(u, float)
         value, slope = np.empty(len(u)), np.empty(u.shape)
         self._call(u.size, u.ctypes.data, slope.ctypes.data, value.ctypes.data, self._plain[jacobian][0].ctypes.data)

@@ -19,7 +19,7 @@ from bayespe.laws.joint import Points
 from bayespe.laws.law import Known, Law, Stitched
 from bayespe.laws.singular import Singular
 from bayespe.laws.unseen import Rays, Unseen
-from bayespe.numbers import Array, Numbers
+from bayespe.numbers import Array, Numbers, Status
 from bayespe.sampling.bridge import Evidence
 from bayespe.solvers.solution import Solution, joint_mode
 
@@ -181,3 +181,35 @@ class ExactSource(Source):
     def evidence(self) -> Evidence:
         log, error = self.exact.log_evidence()
         return Evidence(float(log), float(error), self.method)
+
+
+class Unsampled(ExactSource):
+    """Time ran out before there were draws, so only the blocks that are solved have numbers."""
+
+    _NO_DRAWS = "The time limit came before there were any draws. Fit again, and allow more time."
+
+    def __init__(self, exact: Solution) -> None:
+        super().__init__(exact)
+        self.method = "nuts"
+
+    def draws_hold(self, quantity: Quantity) -> bool:
+        return self.exact.covers(quantity.needs)
+
+    def _law(self, quantity: Quantity) -> Law:
+        if self.draws_hold(quantity):
+            return super()._law(quantity)
+        return Known(Numbers.withheld(quantity.layout.size, Status.UNRELIABLE))
+
+    def draws(self, count: int, rng: np.random.Generator, names: frozenset[str] | None = None) -> Points:
+        if names is None or not self.exact.covers(names):
+            raise Unavailable(self._NO_DRAWS)
+        return super().draws(count, rng, names)
+
+    @cached_property
+    def joint_mode(self) -> Mapping[str, Numbers]:
+        spec = self.exact.spec
+        withheld = {name: Numbers.withheld(spec.size(name), Status.UNRELIABLE) for name in spec.parameters}
+        return withheld | {name: mode for joint in self.exact.joints for name, mode in joint.mode().items()}
+
+    def evidence(self) -> Evidence:
+        raise Unavailable(self._NO_DRAWS)

@@ -67,7 +67,9 @@ def recurrence_of(node: Node) -> Recurrence | None:
 
 
 def _source(x: Any, inputs: Sequence[Any]) -> int | Node | None:
-    while x.owner and (isinstance(x.owner.op, SpecifyShape) or isinstance(getattr(x.owner.op, "scalar_op", None), Cast)):
+    while x.owner and (
+        isinstance(x.owner.op, SpecifyShape) or isinstance(getattr(x.owner.op, "scalar_op", None), Cast)
+    ):
         x = x.owner.inputs[0]
     return inputs.index(x) if x in inputs else constant(x.data) if isinstance(x, Constant) and is_dense(x) else None
 

@@ -38,7 +38,7 @@ def _arguments(distribution: Distribution) -> list[Node]:
     return [*distribution.args.values(), *(arg for part in distribution.parts for arg in _arguments(part))]
 
 
-_STANDARDISED = ("Normal", "StudentT", "Laplace", "ZeroSumNormal", "MvNormal", "RandomWalk", "AR", "ICAR")
+_STANDARDISED = ("Normal", "StudentT", "Laplace", "ZeroSumNormal", "MvNormal", "RandomWalk", "AutoRegressive", "ICAR")
 
 
 def find_layers(problem: Problem, names: Collection[str], *, for_sampler: bool = False) -> list[Layer]:

@@ -16,7 +16,7 @@ from bayespe.model.shapes import misfit
 from bayespe.model.spec import Spec, require_whole, rewired
 from bayespe.numbers import Array
 
-_SERIES = ("AR", "RandomWalk", "GARCH11", "EulerMaruyama")
+_SERIES = ("AutoRegressive", "RandomWalk", "GARCH11", "EulerMaruyama")
 
 
 def with_data(spec: Spec, data: Mapping[str, Any] | None) -> Spec:

@@ -170,8 +170,39 @@ class _Reader:
             return Distribution(name, bounds, (self._distribution(inputs[0]),))
         if name == "Mixture":
             return Distribution(name, {"w": self.copy(inputs[1])}, tuple(map(self._distribution, inputs[2:])))
+        if name in ("RandomWalk", "AutoRegressive"):
+            return Distribution(name, steps=self._steps(rv))
         known = any(isinstance(op, getattr(pm, family)) for family in FAMILIES)
         return self._family(op, op.dist_params(rv.owner) if known else ())
+
+    def _steps(self, rv: Any) -> tuple[Node, Node, Node] | None:
+        """Of a random walk or a first-order autoregression that is a free variable."""
+        op, inputs = rv.owner.op, rv.owner.inputs
+        if rv not in self.tensors.values() or (like := self.copy(rv)).kind != "Free" or getattr(op, "ar_order", 1) > 1:
+            return None
+
+        def spread(own: Any, time_first: bool) -> list[Node]:
+            args = self._distribution(own).args
+            found = [args[key] for key in ("mu", "sigma")] if {"mu", "sigma"} <= args.keys() else []
+            return [apply(lambda x: pt.moveaxis(x, 0, -1), x) if time_first and x.ndim else x for x in found]
+
+        if hasattr(op, "ar_order"):
+            rhos, sigma = (apply(lambda x: x[..., None], self.copy(x)) for x in inputs[:2])
+            shift, gain = (apply(lambda x, k=k: x[..., k, :], rhos) for k in (0, -1))
+            first, later = spread(inputs[2], False), [shift if op.constant_term else constant(0.0), sigma]
+        else:
+            first, later, gain = spread(inputs[0], True), spread(inputs[1], True), constant(1.0)
+        if not (first and later):
+            return None
+
+        def whole(first: Any, later: Any, like: Any) -> Any:
+            return pt.second(like, pt.switch(pt.eq(pt.arange(like.shape[-1]), 0), first, later) * 1.0)
+
+        return (
+            apply(whole, first[0], later[0], like),
+            apply(whole, 0.0, gain, like),
+            apply(whole, first[1], later[1], like),
+        )
 
     def _family(self, op: Any, args: Any) -> Distribution:
         for name, family in FAMILIES.items():

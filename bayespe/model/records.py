@@ -15,6 +15,8 @@ class Distribution:
     family: str
     args: Mapping[str, Node] = field(default_factory=dict)
     parts: tuple["Distribution", ...] = ()
+    #: For a chain along the last axis: each element is about shift + gain * the one before, give or take sigma.
+    steps: tuple[Node, Node, Node] | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -161,7 +161,9 @@ def log_integral_and_slope(f: Array, entries: Array, gain: Array, starts: Array,
     return value, slope
 
 
-def _by_addresses(lengths: Any, entries: Any, gain: Any, starts: Any, targets: Any, f: Any, value: Any, slope: Any) -> None:
+def _by_addresses(
+    lengths: Any, entries: Any, gain: Any, starts: Any, targets: Any, f: Any, value: Any, slope: Any
+) -> None:
     system = carray(entries, (lengths[1], 3)), carray(gain, lengths[2]), carray(starts, lengths[3])
     found, gradient = log_integral_and_slope(carray(f, lengths[0]), *system, carray(targets, lengths[4]))
     value[0] = found[0]

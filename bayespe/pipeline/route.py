@@ -1,6 +1,7 @@
 """The one way through: solve what can be solved, sample the rest or take the given draws, judge them, and estimate."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -8,13 +9,14 @@ import numpy as np
 
 from bayespe.errors import NoExactPosterior
 from bayespe.estimates.sampled import SampledSource
-from bayespe.estimates.source import ExactSource, Source
+from bayespe.estimates.source import ExactSource, Source, Unsampled
 from bayespe.model.spec import Spec
 from bayespe.numerics import chains
+from bayespe.sampling.attempts import APART
 from bayespe.sampling.diagnostics import WORST_R_HAT, Diagnostics
 from bayespe.sampling.draws import Draws
-from bayespe.sampling.request import Request, whole_seed
-from bayespe.sampling.run import APART, independent_draws, sample
+from bayespe.sampling.request import OutOfTime, Request, whole_seed
+from bayespe.sampling.run import independent_draws, sample
 from bayespe.solvers.layered import Layered
 from bayespe.solvers.quadrature import FULL, MOST_DIMENSIONS, SECOND_OPINION, Effort
 from bayespe.solvers.solution import Solution, solve, solve_harder
@@ -26,6 +28,7 @@ ALPHA = 0.001
 MOST_DRAWS, MOST_NUMBERS = 250_000, 5 * 10**7
 #: Draws whose tails have a larger Pareto shape may lack a variance, which quadrature can tell.
 _SUSPECT_TAIL = 0.4
+_SECOND_OPINION_SECONDS = 10
 
 
 class OneAtATime(NoExactPosterior):
@@ -59,6 +62,7 @@ def run(
     What is not solved takes the ``given`` draws, or else is sampled as requested, or else raises NoExactPosterior.
     With ``always_draw`` there are draws even of what is solved, to be judged against it.
     """
+    request = request and request.started()
     exact = solve(spec, effort)
     if not exact.unsolved and not always_draw:
         return Fit(source=ExactSource(exact))
@@ -68,30 +72,59 @@ def run(
         return judged(exact, draws)
     if request is None:
         return Fit(source=ExactSource((exact if effort == FULL else solve_harder(exact, FULL)).require_complete()))
-    return replace(_to_precision(_sampled(exact, request), request), request=request)
+    try:
+        fit = _to_precision(_sampled(exact, request), request)
+    except OutOfTime:
+        fit = _unsampled(exact, request)
+    return replace(fit, request=replace(request, initvals=None, deadline=None))
+
+
+def _unsampled(exact: Solution, request: Request) -> Fit:
+    note = f"The time limit of {request.time_limit:g} s came before the chains had warmed up, so "
+    if not exact.unsolved:
+        return Fit(source=ExactSource(exact), notes=(note + "the estimates come from the exact posterior.",))
+    rest = ", ".join(name for block, _ in exact.unsolved for name in block.names)
+    return Fit(source=Unsampled(exact), notes=(note + f"estimates are withheld: {rest}. Allow more time.",))
 
 
 def _sampled(exact: Solution, request: Request) -> Fit:
     """Draws that fail, where no exact posterior above doubt can take their place, are made once more."""
-    fit = judged(exact, sample(exact, request))
+    fit = judged(exact, sample(exact, request), request)
     exact, first = cast("Solution", fit.source.exact), fit.validation
     # A layer's integral serves both the sampler and the exact posterior, so a failure may be its own.
     layered = any(isinstance(joint, Layered) for joint in exact.joints)
-    if first is None or first.verdict != "failed" or not (exact.unsolved or layered):
+    if first is None or first.verdict != "failed" or request.time_left <= 0 or not (exact.unsolved or layered):
         return fit
     rng = np.random.default_rng([request.seed, 1])
     again = replace(request, seed=whole_seed(rng))
-    fit = judged(exact, draws := sample(exact, again) if exact.unsolved else independent_draws(exact, again, rng))
+    try:
+        draws = sample(exact, again) if exact.unsolved else independent_draws(exact, again, rng)
+    except OutOfTime:
+        return fit
+    fit = judged(exact, draws, request)
     if fit.validation and fit.validation.verdict == "failed" and exact.effort.dimensions < MOST_DIMENSIONS:
-        fit = judged(solve_harder(exact, SECOND_OPINION), draws) if exact.unsolved else fit
+        fit = (
+            judged(solve_harder(exact, SECOND_OPINION), draws, request)
+            if exact.unsolved and _unhurried(request)
+            else fit
+        )
     return replace(fit, notes=(f"A first run failed ({first.findings[0]}), and was replaced.", *fit.notes))
 
 
-def judged(exact: Solution | None, draws: Draws) -> Fit:
+def _unhurried(request: Request | None) -> bool:
+    return request is None or request.time_left > _SECOND_OPINION_SECONDS
+
+
+def judged(exact: Solution | None, draws: Draws, request: Request | None = None) -> Fit:
     """Test the draws, and decide what may rest on them."""
     found, validation = draws.diagnostics, None
     if exact is not None and draws.weights is None:
-        if exact.unsolved and exact.effort.dimensions < MOST_DIMENSIONS and _in_doubt(exact, draws):
+        if (
+            exact.unsolved
+            and exact.effort.dimensions < MOST_DIMENSIONS
+            and _unhurried(request)
+            and _in_doubt(exact, draws)
+        ):
             exact = solve_harder(exact, SECOND_OPINION)
         validation = judge(draws, exact, ALPHA)
     verdict = validation and validation.verdict
@@ -115,6 +148,8 @@ def judged(exact: Solution | None, draws: Draws) -> Fit:
     elif exact and not validated and not rest:
         source = ExactSource(exact)
         notes = ["The draws were not good enough, so the estimates come from the exact posterior."]
+    if request is not None and draws.count < request.chains * request.draws:
+        notes.insert(0, f"The time limit of {request.time_limit:g} s stopped sampling after {draws.count} draws.")
     return Fit(
         source=source, draws=draws, shape=draws.shape, diagnostics=found, validation=validation, notes=tuple(notes)
     )
@@ -143,7 +178,12 @@ def _to_precision(fit: Fit, request: Request) -> Fit:
             note = f"The precision was not reached within {length} draws a chain: errors go up to {worst:.2g} sd."
             return replace(fit, notes=(*fit.notes, note))
         length = int(min(most, length * min(max(1.3 * (worst / request.precision) ** 2, 2), 1000)))
-        fit = _sampled(exact, replace(request, draws=length))
+        longer = None
+        with suppress(OutOfTime):
+            longer = _sampled(exact, replace(request, draws=length))
+        fit = longer if longer is not None and longer.shape[1] > fit.shape[1] else fit
+        if request.time_left <= 0:
+            return replace(fit, notes=(*fit.notes, "The time limit came while sampling on for the precision."))
     return fit
 
 

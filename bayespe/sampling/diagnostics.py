@@ -54,16 +54,20 @@ class Diagnostics:
         return r_hat < WORST_R_HAT and ess >= LEAST_ESS and not diverged and not self.missed_modes
 
     @property
+    def enough(self) -> float:
+        """The ESS that makes another run needless."""
+        return min(400, self.draws / 10)
+
+    @property
+    def diverges(self) -> bool:
+        return self.divergences > MOST_DIVERGENT / 2 * self.draws
+
+    @property
     def good(self) -> bool:
         """Whether there is nothing to gain by trying harder."""
         r_hat, ess = self.worst()
-        enough = ess >= min(400, self.draws / 10) and r_hat < 1.01 + 40 / self.draws
-        return (
-            enough
-            and self.divergences <= 0.001 * self.draws
-            and self.max_depth_hits <= 0.05 * self.draws
-            and not self.bfmi < 0.3
-        )
+        mixed = ess >= self.enough and r_hat < 1.01 + 40 / self.draws
+        return mixed and not self.diverges and self.max_depth_hits <= 0.05 * self.draws and not self.bfmi < 0.3
 
     @property
     def merit(self) -> tuple[bool, bool, float]:

@@ -9,8 +9,8 @@ from bayespe.compile.by_pytensor import NoGradient
 from bayespe.numbers import Array, is_constant
 from bayespe.sampling.diagnostics import diagnose
 from bayespe.sampling.draws import Draws, Gradients
-from bayespe.sampling.run import prepared, typical
-from bayespe.sampling.start import find_start
+from bayespe.sampling.form import prepared
+from bayespe.sampling.start import find_start, typical
 from bayespe.solvers.solution import Solution
 
 
@@ -53,8 +53,9 @@ def _as_declared(x: Array, dtype: str) -> Array:
 
 def _gradients(exact: Solution, points: dict[str, Array], shape: tuple[int, int]) -> Gradients | None:
     try:
-        simplified, density = prepared(exact)
+        form = prepared(exact)
     except NoGradient:
         return None
+    simplified, density = form.simplified, form.density
     u = density.space.unconstrain(simplified.project(points))
     return Gradients(simplified, density, u.reshape(*shape, -1), density(u)[1].reshape(*shape, -1))

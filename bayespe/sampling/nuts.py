@@ -4,14 +4,16 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from bayespe.compile.density import Compiled
 from bayespe.numbers import Array
 from bayespe.progress import progress_bar
-from bayespe.sampling.request import Request
+from bayespe.sampling.request import FEWEST_DRAWS, OutOfTime, Request
 from bayespe.sampling.start import Start
 
 #: nutpie's names, and ArviZ's.
@@ -22,11 +24,10 @@ _STATISTICS = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class Tuning:
     tune: int = 150
     target_accept: float = 0.8
-    adaptation: str = "diag"
     #: Only every so many draws is kept.
     thin: int = 1
 
@@ -40,6 +41,8 @@ class Trace:
     stats: dict[str, Array]
     #: Which divergences ran into zero density, and so say nothing of the step size.
     at_wall: Array
+    #: Gradients in all, with those of the warm-up.
+    steps: int
 
 
 def available_cores() -> int:
@@ -63,51 +66,61 @@ class _Model:
         return _lib.PySampler.from_pymc(settings, cores, model, *rest)
 
 
-def run_nuts(compiled: Compiled, start: Start, tuning: Tuning, request: Request, seed: int) -> Trace:
-    """Sample z, where u = centre + frame @ z. Each chain begins at one of ``starts``, which are values of z."""
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def run_nuts(compiled: Compiled, start: Start, tuning: Tuning, request: Request, title: str) -> Trace:
+    """Sample z, where u = centre + frame @ z. At the deadline, the chains are cut to the length that all have."""
     import nutpie
 
-    centre, frame, starts, done = start.centre, start.frame, start.starts, [0]
-    draws, chains, progress = request.draws, request.chains, request.progress
+    request.require_time()
+    starts, chains, done = start.starts, request.chains, [0]
 
     def note(states: Any) -> None:
         done[0] = sum(state.finished_draws for state in states)
 
-    model = _Model(compiled, centre, frame, lambda chain_seed: starts[chain_seed % len(starts)].copy())
-    running = nutpie.sample(
-        model,
-        draws=draws * tuning.thin,
-        tune=tuning.tune,
-        chains=chains,
-        cores=min(chains, available_cores()),
-        seed=seed,
-        adaptation=tuning.adaptation,
-        target_accept=tuning.target_accept,
-        store_gradient=True,
-        store_unconstrained=True,
-        blocking=False,
-        return_raw_trace=True,
-        progress_bar=False,
-        progress_callback=note if progress else None,
-    )
-    results = None
-    try:
-        with progress_bar("Sampling", chains * (draws * tuning.thin + tuning.tune), progress) as update:
+    model = _Model(compiled, start.centre, start.frame, lambda chain_seed: starts[chain_seed % len(starts)].copy())
+    total, results = chains * (request.draws * tuning.thin + tuning.tune), None
+    # The chains have the cores, so BLAS gets no threads of its own.
+    with _thread_pools().limit(limits=1, user_api="blas"), progress_bar(title, total, request.progress) as update:
+        running = nutpie.sample(
+            model,
+            draws=request.draws * tuning.thin,
+            tune=max(tuning.tune, 1),  # nutpie needs one.
+            chains=chains,
+            cores=chains if request.time_limit else min(chains, available_cores()),  # None may be left waiting.
+            seed=request.seed,
+            target_accept=tuning.target_accept,
+            store_gradient=True,
+            store_unconstrained=True,
+            blocking=False,
+            return_raw_trace=True,
+            progress_bar=False,
+            progress_callback=note if request.progress else None,
+        )
+        try:
             while results is None:
                 with suppress(TimeoutError):
-                    results = running.wait(timeout=0.2)
+                    left = request.time_left
+                    results = running.wait(timeout=min(left, 0.2)) if left > 0 else running.abort()
                 update(done[0])
-    except BaseException:
-        with suppress(Exception):
-            running.cancel()
-        raise
-    return _trace(results.get_arrow_trace()[1], centre, frame, tuning)
+        except BaseException:
+            with suppress(Exception):
+                running.cancel()
+            raise
+    return _trace(results.get_arrow_trace()[1], start.centre, start.frame, tuning, request)
 
 
-def _trace(batches: list[Any], centre: Array, frame: Array, tuning: Tuning) -> Trace:
+def _trace(batches: list[Any], centre: Array, frame: Array, tuning: Tuning, request: Request) -> Trace:
     import pyarrow
 
-    tables = [pyarrow.record_batch(batch).slice(tuning.tune) for batch in batches]
+    whole, tune = list(map(pyarrow.record_batch, batches)), max(tuning.tune, 1)
+    length = min(map(len, whole), default=0) - tune
+    if len(whole) < request.chains or length < FEWEST_DRAWS * tuning.thin:
+        raise OutOfTime
+    tables = [table.slice(tune, length) for table in whole]
 
     def column(name: str) -> Array:
         return np.stack([table[name].to_numpy(zero_copy_only=False) for table in tables])
@@ -121,6 +134,6 @@ def _trace(batches: list[Any], centre: Array, frame: Array, tuning: Tuning) -> T
     if stats["diverging"].any():
         at_wall = stats["diverging"] & np.isnan(column("divergence_energy_error").astype(float))
     stats = {name: values[:, :: tuning.thin] for name, values in stats.items()}
-    if frame.ndim == 1:
-        return Trace(centre + z * frame, gradient / frame, stats, at_wall[:, :: tuning.thin])
-    return Trace(centre + z @ frame.T, gradient @ np.linalg.inv(frame), stats, at_wall[:, :: tuning.thin])
+    u, slope = (z * frame, gradient / frame) if frame.ndim == 1 else (z @ frame.T, gradient @ np.linalg.inv(frame))
+    steps = sum(int(table["n_steps"].to_numpy(zero_copy_only=False).sum()) for table in whole)
+    return Trace(centre + u, slope, stats, at_wall[:, :: tuning.thin], steps)

@@ -1,6 +1,6 @@
 """Where the sampler starts, and the frame in which the posterior is nearly a standard Normal."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,8 +16,10 @@ from bayespe.sampling.modes import Modes, ascend, in_frame, large_modes, relabel
 from bayespe.solvers.mode import compiled_surface, component_centres, start_point
 from bayespe.solvers.quadrature import no_density
 
-#: Above this many coordinates, a dense frame costs more than it saves.
-LARGEST_DENSE = 100
+#: Above so many coordinates a dense frame costs more than it saves: from the curvature at a mode, and from draws.
+LARGEST_DENSE, _LARGEST_REFITTED = 100, 300
+#: A direction is stretched only if its variance is off by more than this factor, which noise would not make it.
+_MISFIT = 2
 _STARTS = 32
 #: In log mass. A mode this far below the best holds less than Monte Carlo error shows. One that is farther below a
 #: climb that did not settle is a side matter, and no guide to the frame.
@@ -37,17 +39,44 @@ class Start:
     #: Whether the frame fits the posterior, so that a short warm-up will do.
     fitted: bool = False
 
-    def refitted(self, u: Array) -> "Start":
-        """With the frame taken from draws."""
-        u = u.reshape(-1, u.shape[-1])
-        sd = u.std(axis=0)
-        if not (sd > 0).all():
-            return self
-        frame = sd
-        if self.frame.ndim == 2 and len(u) > 10 * len(sd):
-            frame = sd[:, None] * np.linalg.cholesky(np.atleast_2d(np.corrcoef(u.T)) + 1e-10 * np.eye(len(sd)))
-        starts = self.centre + (self.starts @ self.frame.T if self.frame.ndim == 2 else self.starts * self.frame)
-        return replace(self, centre=u.mean(axis=0), frame=frame, starts=in_frame(starts - u.mean(axis=0), frame))
+    @property
+    def multimodal(self) -> bool:
+        return self.modes is not None and len(self.modes.u) > 1
+
+    def points(self) -> Array:
+        return self.centre + (self.starts @ self.frame.T if self.frame.ndim == 2 else self.starts * self.frame)
+
+    def beginning_at(self, u: Array) -> "Start":
+        return replace(self, starts=in_frame(u - self.centre, self.frame))
+
+    def refitted(self, u: Array, slope: Array) -> "Start":
+        """With the frame that brings draws and their gradients nearest to a standard Normal's, as nutpie chooses it.
+
+        The chains go on from the draws, unless they must be spread over several modes.
+        """
+        with np.errstate(all="ignore"):
+            frame = sd = np.sqrt(u.std(axis=0) / slope.std(axis=0))
+        if not (np.isfinite(sd) & (sd > 0)).all():
+            sd = frame = np.where(u.std(axis=0) > 0, u.std(axis=0), 1)
+        elif 1 < len(sd) <= min(_LARGEST_REFITTED, len(u) * 0.75):
+            spread, sharpness = (np.cov(x.T) + 1e-5 * np.eye(len(sd)) for x in (u / sd, slope * sd))
+            root, inverse = (_of_eigenvalues(sharpness, lambda x, p=p: x**p) for p in (0.5, -0.5))
+            mean = inverse @ _of_eigenvalues(root @ spread @ root, np.sqrt) @ inverse
+            kept = _of_eigenvalues(mean, lambda x: np.where((x < 1 / _MISFIT) | (x > _MISFIT), x, 1))
+            frame = sd[:, None] * np.linalg.cholesky(kept)
+        begin = self.points() if self.multimodal else u[np.linspace(0, len(u) - 1, _STARTS).astype(int)]
+        return replace(self, centre=u.mean(axis=0), frame=frame).beginning_at(begin)
+
+
+def _of_eigenvalues(matrix: Array, function: Callable[..., Array]) -> Array:
+    values, vectors = np.linalg.eigh(matrix)
+    return (vectors * function(np.maximum(values, 1e-14 * values[-1]))) @ vectors.T
+
+
+def typical(density: Compiled, u: Array) -> Array:
+    """The last draws of some chains, the highest first, as starts for the search."""
+    last = np.nan_to_num(u[:8, -1], posinf=0, neginf=0)
+    return last[np.argsort(-density(last)[0])]
 
 
 @np.errstate(all="ignore")

@@ -1,10 +1,12 @@
 """Samples a model that has no gradient by PyMC's own step methods."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.sampling.mcmc import assign_step_methods
 
 from bayespe.compile.structure import separate
 from bayespe.compile.unconstrained import Unconstrained
@@ -15,7 +17,7 @@ from bayespe.numbers import Array
 from bayespe.progress import progress_bar
 from bayespe.sampling.diagnostics import diagnose
 from bayespe.sampling.draws import Draws
-from bayespe.sampling.request import Request
+from bayespe.sampling.request import OutOfTime, Request
 from bayespe.solvers.mode import start_point
 from bayespe.solvers.quadrature import no_density
 from bayespe.solvers.solution import Solution
@@ -28,13 +30,18 @@ _LIKELY_ENOUGH = 4
 
 
 def sample_by_steps(exact: Solution, request: Request, rng: np.random.Generator) -> Draws:
-    """Where the first run mixes poorly and nothing exact stands behind it, a run five times as long follows."""
-    space, shape = Unconstrained(exact.core.problem), (request.chains, request.draws)
+    """Where the first run mixes poorly and nothing exact stands behind it, a run four times as long follows."""
+    space = Unconstrained(exact.core.problem)
     starts, runs = _step_starts(exact, space, request.chains, rng), []
-    for thin in (1, 5)[: 2 if exact.unsolved else 1]:
-        seed = int(rng.integers(2**31))
-        u, stats = _by_pymc(space, starts, draws=request.draws * thin, seed=seed, progress=request.progress)
-        points = space.constrain(u[:, ::thin].reshape(-1, space.dim))
+    for thin in (1, 4)[: 2 if exact.unsolved else 1]:
+        longer = replace(request, draws=request.draws * thin, seed=int(rng.integers(2**31)))
+        try:
+            u, stats = _by_pymc(space, starts, longer, "Sampling" + ", attempt 2" * bool(runs))
+        except OutOfTime:
+            if not runs:
+                raise
+            break
+        points, shape = space.constrain(u[:, ::thin].reshape(-1, space.dim)), (len(u), len(u[0, ::thin]))
         stats, trapped = {name: x[:, ::thin] for name, x in stats.items()}, _trapped(space, points, rng)
         diagnostics = diagnose(points, shape, stats, constant=space.constant_elements, trapped=trapped)
         points = exact.core.restore(points, rng)
@@ -44,13 +51,19 @@ def sample_by_steps(exact: Solution, request: Request, rng: np.random.Generator)
     return max(runs, key=lambda draws: draws.diagnostics.merit)
 
 
-def _by_pymc(
-    space: Unconstrained, starts: Array, *, draws: int, seed: int, progress: bool
-) -> tuple[Array, dict[str, Array]]:
+def _by_pymc(space: Unconstrained, starts: Array, request: Request, title: str) -> tuple[Array, dict[str, Array]]:
     """Draws of shape (chain, draw, coordinate), with a chain from each row of ``starts``, and NUTS's statistics."""
+    request.require_time()
     structure, values = separate(list(space.leaves.values()), [space.logps + space.jacobians], space.evaluate)
-    bar = progress_bar("Sampling", len(starts) * (_TUNE + draws), progress)
-    with pm.Model(model=None), PYTENSOR_LOCK, bar as update:
+    tune, draws = _TUNE if request.tune is None else request.tune, request.draws
+    bar = progress_bar(title, len(starts) * (tune + draws), request.progress)
+
+    def watch(trace: Any, draw: Any) -> None:
+        if request.time_left <= 0:  # The chains run in turn. Interrupted, PyMC returns what they have finished.
+            raise KeyboardInterrupt if draw.chain >= 2 else OutOfTime
+        update(draw.chain * (tune + draws) + draw.draw_idx)
+
+    with pm.Model(model=None) as model, PYTENSOR_LOCK, bar as update:
         stand_ins = {name: _stand_in(space, name, f"v{number}") for number, name in enumerate(space.shapes)}
         terms = structure.build([variable + shift for variable, shift in stand_ins.values()] + values)[1][0]
         pm.Potential("density", pt.add(0.0, *(term.sum() for term in terms)))
@@ -61,23 +74,25 @@ def _by_pymc(
             }
             for start in starts
         ]
+        by_nuts = request.target_accept and pm.NUTS in assign_step_methods(model)[1]
         tree = pm.sample(
             draws,
             chains=len(starts),
             cores=1,
             initvals=initial,
-            random_seed=seed,
+            random_seed=request.seed,
             quiet=True,
-            tune=_TUNE,
-            callback=lambda trace, draw: update(draw.chain * (_TUNE + draws) + draw.draw_idx),
+            tune=tune,
+            callback=watch,
             compute_convergence_checks=False,
             nuts_sampler="pymc",
+            **{"target_accept": request.target_accept} if by_nuts else {},
         )
-    if tree.posterior.sizes["chain"] < len(starts) or tree.posterior.sizes["draw"] < draws:
-        raise KeyboardInterrupt  # PyMC swallows it, and returns what it has.
+    shape = tree.posterior.sizes["chain"], tree.posterior.sizes["draw"]
+    if shape != (len(starts), draws) and request.time_left > 0:
+        raise KeyboardInterrupt  # The user's, which PyMC swallowed.
     u = np.concatenate(
-        [(tree.posterior[v.name].values + shift).reshape(len(starts), draws, -1) for v, shift in stand_ins.values()],
-        axis=2,
+        [(tree.posterior[v.name].values + shift).reshape(*shape, -1) for v, shift in stand_ins.values()], axis=2
     )
     return u * 1.0, {
         name: tree.sample_stats[name].values

@@ -202,7 +202,9 @@ class Assembly:
             if buffer not in self._starts:
                 self._starts[buffer] = self.scratch
                 self.scratch += buffer.size + WIDTH * (buffer.size > 1)
-            found = self.body.write(f"getelementptr double, ptr %scratch, i64 {self.entry(self._starts[buffer] + offset)}")
+            found = self.body.write(
+                f"getelementptr double, ptr %scratch, i64 {self.entry(self._starts[buffer] + offset)}"
+            )
         self._addresses[key] = found
         return found
 
@@ -225,11 +227,15 @@ class Assembly:
         code = _Code(self, 1 if loop.order else WIDTH, name, body)
         real, zero = code.real, code.number(0)
         code.lines.append(f"%{name}.left = sub i64 {count}, %{name}.done")
-        code.lines.append(f"%{name}.i = " + (f"sub i64 %{name}.left, 1" if loop.order < 0 else f"add i64 %{name}.done, 0"))
+        code.lines.append(
+            f"%{name}.i = " + (f"sub i64 %{name}.left, 1" if loop.order < 0 else f"add i64 %{name}.done, 0")
+        )
         values = [code.as_real(code.value(write.value)) for write in loop.writes]
         if not loop.order:
             first = code.write(f"insertelement {code.whole} poison, i64 %{name}.left, i32 0")
-            left = code.write(f"shufflevector {code.whole} {first}, {code.whole} poison, <{WIDTH} x i32> zeroinitializer")
+            left = code.write(
+                f"shufflevector {code.whole} {first}, {code.whole} poison, <{WIDTH} x i32> zeroinitializer"
+            )
             live = code.write(f"icmp sgt {code.whole} {left}, {_lanes()}")
             values = [code.write(f"select {code.truth} {live}, {real} {x}, {real} {zero}") for x in values]
         sums, phis = [], []
@@ -240,7 +246,9 @@ class Assembly:
                 phis.append(f"{total} = phi {real} [{zero}, %{name}.before], [{grown}, %{name}.turn]")
             else:
                 code.add(write, value)
-        body.lines += [_LOOP.format(name=name, phis="\n".join(phis), count=count, turn="\n".join(code.lines), width=code.width)]
+        body.lines += [
+            _LOOP.format(name=name, phis="\n".join(phis), count=count, turn="\n".join(code.lines), width=code.width)
+        ]
         for write, total in sums:
             body.add(write, total if loop.order else body.write(f"call double @across({real} {total})"))
 

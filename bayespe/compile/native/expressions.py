@@ -33,7 +33,9 @@ def index_of(places: Array) -> Index:
 
 
 def places_of(index: Index) -> Array:
-    return np.arange(index.start, index.stop, index.step) if isinstance(index, range) else np.frombuffer(index, np.int64)
+    return (
+        np.arange(index.start, index.stop, index.step) if isinstance(index, range) else np.frombuffer(index, np.int64)
+    )
 
 
 def length(index: Index) -> int:
