@@ -108,6 +108,7 @@ class _Reader:
             dtypes={name: x.dtype for name, x in model.named_vars.items()},
             dims={name: tuple(dims) for name, dims in model.named_vars_to_dims.items() if dims},
             coords={dim: labels for dim, labels in model.coords.items() if labels is not None},
+            lengths={dim: self.copy(n) for dim, n in model.dim_lengths.items() if isinstance(n, SharedVariable)},
         )
 
     def _potential(self, tensor: Any) -> Node:

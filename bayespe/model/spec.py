@@ -25,6 +25,8 @@ class Spec:
     data: Values
     dims: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
     coords: Mapping[str, Any] = field(default_factory=dict)
+    #: The constant that holds the length of each dim, where the graph reads one.
+    lengths: Mapping[str, Node] = field(default_factory=dict)
     #: The types that the model gives its variables and data, which may be narrower than those of their nodes.
     dtypes: Mapping[str, str] = field(default_factory=dict)
     #: Where data have gaps: the model with its data as they were given, and the gaps in each covariate.
