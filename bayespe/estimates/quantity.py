@@ -58,34 +58,32 @@ def of_variable(name: str, layout: Layout, discrete: bool = False) -> Quantity:
 
 def of_model(spec: Spec) -> dict[str, Quantity]:
     """The free variables and Deterministics."""
-
-    def deterministic(name: str, node: Node) -> Quantity:
-        def run(nodes: list[Node], points: Points) -> list[Array]:
-            return spec.run(nodes, {name: points[name].astype(spec.node(name).dtype) for name in node.free})
-
-        def compute(points: Points) -> Array:
-            values = run([node], points)[0]
-            return np.broadcast_to(values, (len(values), count_of(points)))
-
-        def margin(difference: Node, points: Points) -> Array:
-            return _aligned(run([difference], points)[0], layout.size * spec.batch, count_of(points))
-
-        layout, discrete = layout_of(spec, name), node.dtype != "float64"
-        steps = [own for own in varying([node]) if own.kind in _STEPS or (own.args and own.dtype != "float64")]
-        comparisons = [own for own in steps if own.kind in _COMPARISONS and len(own.args) == 2][:_MOST_MARGINS]
-        margins = tuple(partial(margin, operation("sub", "float64", c.ndim, c.op, c.args)) for c in comparisons)
-        return Quantity(
-            layout=layout,
-            needs=node.free,
-            compute=compute,
-            node=node,
-            discrete=discrete,
-            may_jump=bool(steps),
-            margins=margins,
-        )
-
     found = {name: of_variable(name, layout_of(spec, name), own.discrete) for name, own in spec.parameters.items()}
-    return found | {name: deterministic(name, node) for name, node in spec.deterministics.items()}
+    return found | {name: of_node(spec, node, layout_of(spec, name)) for name, node in spec.deterministics.items()}
+
+
+def of_node(spec: Spec, node: Node, layout: Layout) -> Quantity:
+    def run(nodes: list[Node], points: Points) -> list[Array]:
+        return spec.run(nodes, {name: points[name].astype(spec.node(name).dtype) for name in node.free})
+
+    def compute(points: Points) -> Array:
+        values = run([node], points)[0]
+        return np.broadcast_to(values, (len(values), count_of(points)))
+
+    def margin(difference: Node, points: Points) -> Array:
+        return _aligned(run([difference], points)[0], layout.size * spec.batch, count_of(points))
+
+    steps = [own for own in varying([node]) if own.kind in _STEPS or (own.args and own.dtype != "float64")]
+    comparisons = [own for own in steps if own.kind in _COMPARISONS and len(own.args) == 2][:_MOST_MARGINS]
+    return Quantity(
+        layout=layout,
+        needs=node.free,
+        compute=compute,
+        node=node,
+        discrete=node.dtype != "float64",
+        may_jump=bool(steps),
+        margins=tuple(partial(margin, operation("sub", "float64", c.ndim, c.op, c.args)) for c in comparisons),
+    )
 
 
 def at_point(quantity: Quantity, point: Mapping[str, Numbers], known: Mapping[str, Quantity]) -> Numbers:

@@ -4,6 +4,7 @@ The graph that makes the draws is PyMC's. Where all its noise comes from plain d
 as one array. Otherwise PyMC compiles it, and it runs once for each value.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,13 @@ from bayespe.numbers import Array
 _PLAIN_VECTORS = ("CategoricalRV", "DirichletRV", "MultinomialRV", "MvNormalRV")
 
 
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Continued(Forward):
+    """A variable that has grown. Its new elements are drawn given the ``old`` ones, which come first on each axis."""
+
+    old: Node
+
+
 def simulate(spec: Spec, factor: Factor, points: Values, rng: np.random.Generator, count: int) -> Array:
     """Draws with the shape of the factor's value and a last axis of ``count``.
 
@@ -40,22 +48,92 @@ def simulate(spec: Spec, factor: Factor, points: Values, rng: np.random.Generato
     if forward is None or family in ("Flat", "HalfFlat", "MinibatchRandomVariable"):
         raise Unavailable(f"'{factor.name}' is a {family} variable, from which nothing can be drawn.")
     shape = spec.evaluate.shape(factor.value) if forward.part is None else forward.part.shape
-    parents = _evaluated(spec, list(forward.parents.values()), points, rng, count)
+    if isinstance(forward, Continued):
+        return _continued(spec, factor, forward, shape, points, rng, count)
+    draws = _fresh(spec, factor.name, forward, shape, points, rng, count)
+    return draws if forward.part is None else draws[forward.part]
+
+
+def _fresh(
+    spec: Spec,
+    name: str,
+    forward: Forward,
+    shape: tuple[int, ...],
+    points: Values,
+    rng: np.random.Generator,
+    count: int,
+) -> Array:
+    parents = evaluated(spec, list(forward.parents.values()), points, rng, count)
     try:
         with PYTENSOR_LOCK:
             draws = _drawn(spec, forward, shape, parents, rng, count)
     except (NotImplementedError, ValueError, RuntimeError) as error:  # PyMC's ways to say that it cannot.
-        raise Unavailable(f"Nothing can be drawn from '{factor.name}': {str(error).splitlines()[0]}") from None
+        raise Unavailable(f"Nothing can be drawn from '{name}': {str(error).splitlines()[0]}") from None
     if draws.shape != (*shape, count):
         raise Unavailable(
-            f"The model draws '{factor.name}' with the shape {draws.shape[:-1]}, but its data have {shape}. Declare "
+            f"The model draws '{name}' with the shape {draws.shape[:-1]}, but its data have {shape}. Declare "
             "it with data of that shape."
         )
-    return draws if forward.part is None else draws[forward.part]
+    return draws
+
+
+def series_axis(factor: Factor) -> int | None:
+    """The axis, from the last, along which the variable's elements depend on each other and can be continued."""
+    return -factor.support_rank if factor.distribution.family in ("RandomWalk", "AutoRegressive", "MvNormal") else None
+
+
+def _continued(
+    spec: Spec,
+    factor: Factor,
+    forward: Continued,
+    shape: tuple[int, ...],
+    points: Values,
+    rng: np.random.Generator,
+    count: int,
+) -> Array:
+    (old,) = evaluated(spec, [forward.old], points, rng, count)
+    time, family = len(shape) - factor.support_rank, factor.distribution.family
+    if old.shape[:time] == shape[:time]:
+        x = np.empty((*shape, count), old.dtype)
+    else:
+        x = np.array(_fresh(spec, factor.name, forward, shape, points, rng, count))
+    x[tuple(map(slice, old.shape[:-1]))] = old
+    if old.shape[time:-1] == shape[time:]:
+        return x
+    known, series, inputs = old.shape[time], np.moveaxis(x, time, 0), forward.variable.owner.inputs
+    if family == "RandomWalk":
+        steps = Forward(variable=inputs[1], parents=forward.parents)
+        drawn = _fresh(spec, factor.name, steps, (len(series) - 1, *series.shape[1:-1]), points, rng, count)
+        series[known:] = series[known - 1] + drawn[known - 1 :].cumsum(axis=0)
+    elif family == "AutoRegressive":
+        rho, sigma = evaluated(spec, [forward.parents[own] for own in inputs[:2]], points, rng, count)
+        lags = list(np.moveaxis(rho, -2, 0))
+        level = lags.pop(0) if forward.variable.owner.op.constant_term else 0
+        for t in range(known, len(series)):
+            mean = level + sum(weight * series[t - 1 - lag] for lag, weight in enumerate(lags))
+            series[t] = mean + sigma * rng.standard_normal(series.shape[1:])
+    else:
+        step = max(1, 2**21 // (x[..., 0].size * len(series)))  # A covariance for every draw would not fit in memory.
+        for part in (slice(start, start + step) for start in range(0, count, step)):
+            some = {name: own[..., part] if own.shape[-1] > 1 else own for name, own in points.items()}
+            mean, covariance = evaluated(spec, list(factor.distribution.args.values()), some, rng, count)
+            x[..., known:, part] = _normal_given(x[..., :known, part], mean, covariance, rng)
+    return x
+
+
+def _normal_given(old: Array, mean: Array, covariance: Array, rng: np.random.Generator) -> Array:
+    """The later elements of a Normal vector. Its Cholesky factor is causal, so the old ones fix their own noise."""
+    known, root = old.shape[-2], np.linalg.cholesky(np.moveaxis(covariance, -1, -3))
+    mean = np.broadcast_to(mean, (*old.shape[:-2], root.shape[-1], old.shape[-1]))
+    noise = rng.standard_normal(mean.mT.shape)[..., None]
+    noise[..., :known, :] = np.linalg.solve(root[..., :known, :known], (old - mean[..., :known, :]).mT[..., None])
+    return mean[..., known:, :] + (root[..., known:, :] @ noise)[..., 0].mT
 
 
 def draws_at_once(factor: Factor) -> bool:
     """Whether many draws cost little."""
+    if isinstance(factor.forward, Continued) and factor.support_rank:
+        return factor.distribution.family != "MvNormal"
     return factor.forward is None or _is_plain(_imported(factor.forward, *_detached(factor.forward, None)))
 
 
@@ -65,7 +143,7 @@ def _drawn(
     inputs, variable = _detached(forward, shape)
     if _is_plain(root := _imported(forward, inputs, variable)):
         known = dict(zip(forward.parents.values(), parents, strict=True))
-        draws = _evaluated(spec, [root], {}, rng, count, known)[0]
+        draws = evaluated(spec, [root], {}, rng, count, known)[0]
         return np.broadcast_to(draws, (*draws.shape[:-1], count))
     if all(x.shape[-1] == 1 for x in parents):
         together = _by_pymc(*_detached(forward, (count, *shape)), parents, rng, 1)[..., 0]
@@ -104,7 +182,7 @@ def _is_plain(root: Node) -> bool:
 
 
 @np.errstate(all="ignore")
-def _evaluated(
+def evaluated(
     spec: Spec,
     roots: list[Node],
     points: Values,
@@ -112,6 +190,7 @@ def _evaluated(
     count: int,
     known: dict[Node, Array] | None = None,
 ) -> list[Array]:
+    """Nodes at flat points, which may hold data too. Random nodes are drawn."""
     values = dict(known or {})
     for node in walk(roots, lambda node: node not in values):
         if node in values:

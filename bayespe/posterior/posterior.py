@@ -513,21 +513,30 @@ class Posterior:
             )
         return self._source.exact
 
-    def predictive(self, data: Data | None = None) -> "Posterior":
-        """The distribution of new observations.
+    def predictive(self, data: Data | None = None, extend: Mapping[str, Any] | None = None) -> "Posterior":
+        """The distribution of new observations, for known groups and times or for new ones.
 
         Parameters
         ----------
         data : dict, optional
             Their covariates, which the model holds as pm.Data.
+        extend : dict, optional
+            New labels for a dim, such as ``{"site": ["e"]}``, or a count of new elements for a variable without dims.
+            They follow the old ones and are drawn given those: a group from its population, a series from where it
+            ended.
 
         Returns
         -------
         Posterior
-            Over the observed variables.
+            Over the observed variables, the Deterministics that change, and the variables that were extended.
+
+        Raises
+        ------
+        Unavailable
+            If the model does not say how new elements would follow the old.
         """
         self._model("predictive()")
-        return Posterior(predictive_fit(self._fit, data))
+        return Posterior(predictive_fit(self._fit, data, extend))
 
     def update(self, data: Data) -> "Posterior":
         """The posterior given these data as well. It is solved afresh from all of them, and so loses nothing.
