@@ -20,8 +20,8 @@ from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.breaks import all_crossings
 
 __all__ = [
-    "Absolute", "Huber", "Linex", "Loss", "Pinball", "RelativeSquared", "Squared", "Stein", "WeightedSquared",
-    "ZeroOne",
+    "Absolute", "Circular", "Huber", "Linex", "Loss", "Pinball", "RelativeSquared", "Squared", "Stein",
+    "WeightedSquared", "ZeroOne",
 ]  # fmt: skip
 
 
@@ -270,6 +270,25 @@ class Stein(Loss):
     def action(self, law: Law) -> Numbers:
         inverse = law.expect(lambda theta, element: np.where(theta < 0, np.nan, 1 / theta))
         return _ratio(Numbers.of(np.ones(law.size)), inverse)
+
+
+@dataclass(frozen=True, slots=True)
+class Circular(Loss):
+    """1 - cos(action - theta), for an angle in radians. The Bayes action is the mean direction."""
+
+    convex = False
+
+    def __call__(self, theta: Array, action: Array) -> Array:
+        return 1 - np.cos(action - theta)
+
+    def action(self, law: Law) -> Numbers:
+        sine, cosine = law.expect(lambda theta, e: np.sin(theta)), law.expect(lambda theta, e: np.cos(theta))
+        direction, length = np.arctan2(sine.value, cosine.value), np.hypot(sine.value, cosine.value)
+        across = law.expect(lambda theta, element: np.sin(theta - np.nan_to_num(direction)[element]))
+        low, high = law.spread(np.array([1e-6, 1 - 1e-6])).T
+        direction = np.where((low >= 0) & (high > np.pi), direction % (2 * np.pi), direction)
+        found = Numbers.of(direction, across.error / np.maximum(length, 1e-300), np.maximum(sine.code, cosine.code))
+        return found.without(length <= 3 * np.hypot(sine.error, cosine.error) + 1e-12, Status.NOT_UNIQUE)
 
 
 @dataclass(frozen=True, slots=True)
