@@ -8,13 +8,17 @@ import matplotlib.pyplot as plt
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 
 
-def panels(count: int, height: float = 3.2) -> tuple[Any, list[Any]]:
+def panels(count: int, height: float | list[float] = 3.2) -> tuple[Any, list[Any]]:
+    """With a height for each panel, each row is as high as its highest."""
     columns = min(count, 2 if count == 4 else 3)
     rows = math.ceil(count / columns)
+    each = height if isinstance(height, list) else [height] * count
+    heights = [max(each[row * columns : (row + 1) * columns]) for row in range(rows)]
     figure, grid = plt.subplots(
         rows,
         columns,
-        figsize=(7 if count == 1 else 4.2 * columns, height * rows + 0.6),
+        figsize=(7 if count == 1 else 4.2 * columns, sum(heights) + 0.6),
+        height_ratios=heights,
         layout="constrained",
         squeeze=False,
     )
