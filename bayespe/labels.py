@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from enum import Enum
 from functools import cached_property
 from itertools import product
@@ -43,6 +44,22 @@ class Layout:
             for dim, size in zip(self.dims, self.shape, strict=True)
         ]
         return [f"{name}[{', '.join(index)}]" for index in product(*axes)]
+
+
+def layout_from(name: str, shape: tuple[int, ...], sources: list[Layout]) -> Layout:
+    """The dims of a function's result, from those of its arguments: for each axis whose length tells which it is."""
+    named = [own for own in sources if not all(re.search(r"_dim_\d+$", dim) for dim in own.dims)]
+    alike = [own for own in named if own.shape == shape] or [own for own in sources if own.shape == shape][:1]
+    if len({own.dims for own in alike}) == 1:
+        return alike[0]
+    dims, coords = list(Layout.plain(name, shape).dims), dict[str, Any]()
+    for axis, length in enumerate(shape):
+        found = {dim: own for own in named for dim, n in zip(own.dims, own.shape, strict=True) if n == length}
+        if len(found) == 1:
+            ((dim, own),) = found.items()
+            dims[axis] = unused(dim, dims)  # Pairs of groups have the dim twice.
+            coords |= {dims[axis]: own.coords[dim]} if dim in own.coords else {}
+    return Layout(shape, tuple(dims), coords)
 
 
 def layout_of(spec: Spec, name: str, shape: tuple[int, ...] | None = None) -> Layout:
@@ -140,6 +157,8 @@ class Estimate:
         Each variable's Status, the worst among its elements.
     reason : dict
         The same in words.
+    r_hat, ess_bulk, ess_tail : xarray.Dataset
+        The diagnostics of each quantity's own draws, computed on first use. They are NaN where there are no chains.
     route : dict
         Where each variable's numbers come from: "closed_form", "quadrature", "simulation" (points from an exact
         posterior), "draws", or for a joint mode "search".
@@ -151,7 +170,9 @@ class Estimate:
         layouts: Mapping[str, Layout],
         expected: Callable[[], Mapping[str, Numbers]] | None = None,
         leading: Mapping[str, Any] | None = None,
+        mixing: Callable[[], Mapping[str, Array]] | None = None,
     ) -> None:
+        self._diagnose = mixing
         self.numbers, self.layouts, self._expected, self._leading = numbers, layouts, expected, leading
         self.route = {name: found.route for name, found in numbers.items()}
         self.status: dict[str, Status] = {name: found.status for name, found in numbers.items()}
@@ -170,21 +191,38 @@ class Estimate:
             return self.value * np.nan
         return dataset({name: found.value for name, found in self._expected().items()}, self.layouts, self._leading)
 
+    @cached_property
+    def _mixing(self) -> list[xr.Dataset]:
+        blank = {name: np.full((3, self.layouts[name].size), np.nan) for name in self.numbers}
+        found = self._diagnose() if self._diagnose else blank
+        return [dataset({name: x[row] for name, x in found.items()}, self.layouts) for row in range(3)]
+
+    @property
+    def r_hat(self) -> xr.Dataset:
+        return self._mixing[0]
+
+    @property
+    def ess_bulk(self) -> xr.Dataset:
+        return self._mixing[1]
+
+    @property
+    def ess_tail(self) -> xr.Dataset:
+        return self._mixing[2]
+
     @property
     def reason(self) -> dict[str, str]:
         return {name: status.reason for name, status in self.status.items()}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"expected_loss": self.expected_loss, "_expected": None}
+        computed = {"expected_loss": self.expected_loss, "_mixing": self._mixing}
+        return self.__dict__ | computed | {"_expected": None, "_diagnose": None}
 
     def __repr__(self) -> str:
         lines = []
         for name, found in self.numbers.items():
-            labels = (
-                self.layouts[name].labels(name)
-                if not self._leading
-                else [f"{name}[{i}]" for i in range(len(found.value))]
-            )
+            labels = self.layouts[name].labels(name)
+            for levels in (self._leading or {}).values():
+                labels = [f"{label} ({level})" for label in labels for level in levels]
             for index, label in enumerate(labels[:12]):
                 one = found[index : index + 1]
                 note = f"  ({one.status}: {one.status.reason})" if one.status.code > Status.INTERIOR.code else ""
@@ -194,14 +232,36 @@ class Estimate:
 
 
 def with_error(value: float, error: float, width: float = np.nan) -> str:
-    """As many digits as the error supports, up to six or as many as show a ``width``; then the error, if it shows."""
+    """A number as people write it: 0.934182, 6460 ± 10, (3.54 ± 0.02)e-8.
+
+    It has six digits. If the error reaches them it is shown, and both end at its first digit. Beside a ``width``, such
+    as an sd, the number ends at the width's third digit, or at its second if that hides an error of at most 1 there.
+    """
     if not np.isfinite(value):
         return str(value)
-    magnitude = np.floor(np.log10(abs(value))) if value else 0
-    most = int(np.clip(magnitude - np.floor(np.log10(width)) + 3, 6, 15)) if 0 < width < np.inf else 6
-    digits = magnitude - np.floor(np.log10(error)) + 1 if error > 0 and value else np.inf
-    return (
-        f"{value:.{most}g}"
-        if digits > most and not (value == 0 and error > 1e-9 * width)
-        else f"{value:.{int(np.clip(digits + 1, 1, most))}g} ± {error:.1g}"
-    )
+    error, has_width = error if np.isfinite(error) else 0.0, 0 < width < np.inf
+    if abs(value) <= error < (1e-6 * width if has_width else 1e-15):  # Rounding noise about zero.
+        return "0"
+    lead = _power(max(abs(value), error))
+    whole = 0 if lead < 9 else lead  # Digits before the point are written in any case.
+    if has_width:
+        finest = _power(min(width, abs(value)) if abs(value) > 1e3 * error else width) - 2
+        places = [min(place, whole) for place in range(max(finest, lead - 14), _power(width))]
+        last = next((place for place in places if error <= 10.0**place), None)
+    else:
+        last = min(lead - 5, whole) if error <= 10.0 ** min(lead - 5, whole) / 2 else None
+    doubtful = last is None
+    last = _power(float(f"{error:.0e}")) if last is None else last
+    rounded = [round(float(x), -last) + 0.0 for x in (value, error * doubtful)]
+    shift = 0 if -4 <= (lead := _power(max(map(abs, rounded)))) < 9 else lead
+    text, error_text = (f"{Decimal(repr(x)).scaleb(-shift):.{max(shift - last, 0)}f}" for x in rounded)
+    if doubtful:
+        return f"({text} ± {error_text})e{shift}" if shift else f"{text} ± {error_text}"
+    if "." in text and (not has_width or abs(value - rounded[0]) + error < 1e-4 * 10.0**last):
+        text = text.rstrip("0").rstrip(".")
+    return text + f"e{shift}" * bool(shift)
+
+
+def _power(x: float) -> int:
+    """That of the first digit."""
+    return int(f"{x:e}".partition("e")[2])

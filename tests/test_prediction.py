@@ -65,7 +65,7 @@ def sites_truth(i, x):
 def test_deterministics_at_new_data_are_exact():
     new = exact(sites).predictive({"i": [3, 0], "x": [5.0, 1]})
     mean, sd = sites_truth([3, 0], [5.0, 1])
-    assert list(new.mean()) == ["line", "y"] and new.sd(error=True).route["line"] == "closed_form"
+    assert list(new.mean()) == ["y", "line"] and new.sd(error=True).route["line"] == "closed_form"
     assert np.allclose(new.mean()["line"], mean) and np.allclose(new.sd()["line"], sd)
     assert np.allclose(new.probability(lambda line: line > 3).value["value"], stats.norm(mean, sd).sf(3), atol=1e-7)
 

@@ -11,7 +11,7 @@ from bayespe.arguments import real_array, refusal
 from bayespe.errors import InputError
 from bayespe.functions import VARIADIC, by_name, margins_in, parameters_of
 from bayespe.graph.nodes import Node, operation, varying
-from bayespe.labels import Layout, layout_of
+from bayespe.labels import Layout, layout_from, layout_of
 from bayespe.laws.joint import Points
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array, Numbers, Status
@@ -23,6 +23,7 @@ type Compute = Callable[[Points], Array]
 _COMPARISONS = {"ge", "gt", "le", "lt", "maximum", "minimum"}
 _STEPS = _COMPARISONS | {"clip", "floor", "ceil", "sign", "mod", "intdiv", "Opaque"}
 _MOST_MARGINS = 8
+_MIXED_EXAMPLES = 251
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -164,12 +165,26 @@ def batched(
     def leading(arrays: Mapping[str, Array]) -> Array:
         return np.moveaxis(call({key: np.moveaxis(x, -1, 0) for key, x in arrays.items()}), 0, -1)
 
+    def agrees(result: Array, other: Array) -> bool:
+        return result.shape == other.shape and np.allclose(result, other, rtol=1e-10, atol=0, equal_nan=True)
+
+    def keeps_draws_apart(attempt: Callable[..., Array]) -> bool:
+        """An event such as ``p[0] == p.max()`` can agree on a few examples, and yet take the maximum over all draws."""
+        if all(x.ndim == 1 for x in examples.values()) or len(np.unique(expected)) == expected.size:
+            return True
+        rng = np.random.default_rng(0)
+        mixed = {key: rng.choice(x.ravel(), (*x.shape[:-1], _MIXED_EXAMPLES)) for key, x in examples.items()}
+        try:
+            one_by_one = looped(mixed, lenient)
+        except Exception:  # The mixed examples need not be possible.
+            return True
+        return agrees(attempt(mixed), one_by_one)
+
     with np.errstate(all="ignore"):
         expected = looped(examples, function)
         for attempt in (call, leading):
             try:
-                result = attempt(examples)
-                if result.shape == expected.shape and np.allclose(result, expected, rtol=1e-10, atol=0, equal_nan=True):
+                if agrees(attempt(examples), expected) and keeps_draws_apart(attempt):
                     return np.errstate(all="ignore")(attempt), expected
             except Exception:
                 continue
@@ -205,9 +220,7 @@ def of_function(
     if not values.size:
         raise InputError(f"The result of {title} is empty. It must have at least one number.")
     shape = values.shape[:-1]
-    layout = next(
-        (known[name].layout for name in names.values() if known[name].layout.shape == shape), Layout.plain(label, shape)
-    )
+    layout = layout_from(label, shape, [known[name].layout for name in names.values()])
 
     def margins(arrays: Mapping[str, Array]) -> list[Array]:
         """Those that have the draws along their first or last axis, and otherwise the shape of the result."""
@@ -232,8 +245,13 @@ def of_function(
     )
 
 
-def as_event(label: str, quantity: Quantity, examples: Points) -> Quantity:
-    values = quantity.compute(examples)
-    if len(other := values[(values != 0) & (values != 1) & ~np.isnan(values)]):
-        raise refusal(f"The event '{label}'", "True or False, as a comparison is", other[0].item())
-    return quantity if quantity.discrete else replace(quantity, discrete=True)
+def as_event(label: str, quantity: Quantity) -> Quantity:
+    """The quantity, which raises wherever it is found to be neither true nor false."""
+
+    def compute(points: Points) -> Array:
+        values = quantity.compute(points)
+        if len(other := values[(values != 0) & (values != 1) & ~np.isnan(values)]):
+            raise refusal(f"The event '{label}'", "True or False, as a comparison is", other[0].item())
+        return values
+
+    return replace(quantity, compute=compute, discrete=True)

@@ -22,9 +22,19 @@ _PRIOR_DRAWS = 1000
 
 
 def to_tree(
-    fit: Fit, *, log_likelihood: bool | None, prior: bool | None, predictive: bool, draws: int, seed: int
+    fit: Fit,
+    *,
+    log_likelihood: bool | None,
+    prior: bool | None,
+    log_prior: bool,
+    predictive: bool,
+    draws: int,
+    seed: int,
 ) -> xr.DataTree:
     source, rng = fit.source, np.random.default_rng(seed)
+    log_likelihood = True if log_prior and log_likelihood is None else log_likelihood
+    if log_prior and source.exact is None:
+        raise Unavailable("The log prior needs the model, which this posterior does not have.")
     if (stored := source.stored_tree) is not None:
         if (log_likelihood and "log_likelihood" not in stored) or (prior and "prior" not in stored) or predictive:
             raise Unavailable(
@@ -61,6 +71,8 @@ def to_tree(
                 if factor.present is not None:
                     for group in ("log_likelihood", "observed_data"):
                         groups[group] = _without_missing(groups[group], factor.name, factor.present)
+        if log_prior:
+            groups["log_prior"] = _log_prior(spec, points, shape)
         if prior or (prior is None and _PRIOR_DRAWS * sum(q.layout.size for q in source.quantities.values()) <= CHEAP):
             with nullcontext() if prior else suppress(Unavailable):
                 groups["prior"] = everything(
@@ -71,7 +83,7 @@ def to_tree(
             groups["posterior_predictive"] = _sampled(
                 drawn, {name: layout_of(spec, name, x.shape[:-1]) for name, x in drawn.items()}, shape
             )
-        for title in groups.keys() - {"sample_stats", "log_likelihood"}:
+        for title in groups.keys() - {"sample_stats", "log_likelihood", "log_prior"}:
             groups[title] = groups[title].map(partial(_as_declared, spec))
     groups["posterior"].attrs = {"inference_library": "bayespe", "inference_library_version": version("bayespe")}
     return xr.DataTree.from_dict(for_arviz(groups))
@@ -80,6 +92,13 @@ def to_tree(
 def _sampled(arrays: dict[str, Array], layouts: dict[str, Layout], shape: tuple[int, int]) -> xr.Dataset:
     found = dataset(arrays, layouts, {"chain": np.arange(shape[0]), "draw": np.arange(shape[1])})
     return found.assign_coords({dim: np.arange(size) for dim, size in found.sizes.items() if dim not in found.coords})
+
+
+def _log_prior(spec: Spec, points: Points, shape: tuple[int, int]) -> xr.Dataset:
+    """As PyMC computes it: in the declared parameters, element by element, and without Potentials."""
+    priors = [factor for factor in spec.factors if factor.role == "prior"]
+    layouts = {f.name: layout_of(spec, f.name, spec.evaluate.shape(f.logp)) for f in priors}
+    return _sampled(dict(zip(layouts, spec.run([f.logp for f in priors], points), strict=True)), layouts, shape)
 
 
 def _without_missing(group: xr.Dataset, name: str, present: Array) -> xr.Dataset:

@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bayespe.arguments import one_of, refusal, whole_number
 from bayespe.errors import InputError, Unavailable
@@ -79,11 +80,12 @@ def _with_labels(dim: str, old: Iterable[Any], added: Any) -> tuple[Any, ...]:
     listed = [added] if isinstance(added, str) else getattr(added, "values", added) if hasattr(added, "dims") else added
     if not isinstance(listed, Collection) or isinstance(listed, set | Mapping | bytes) or not np.iterable(listed):
         raise refusal(f"extend['{dim}']", "a list of new labels", added)
+    if (index := pd.Index(as_coordinate(old))).inferred_type in ("datetime64", "period"):
+        with suppress(ValueError, TypeError):  # Dates may be written as text.
+            listed = [pd.Index([x], dtype=index.dtype)[0] if isinstance(x, str) else x for x in listed]
     labels = (*old, *listed)
     if len(labels) == len(old) or any(isinstance(label, list | np.ndarray | dict) for label in labels):
         raise refusal(f"extend['{dim}']", "a list of at least one new label", added)
-    import pandas as pd
-
     # As an index, in which a date equals itself however it is written.
     repeats = pd.Index(as_coordinate(labels)).duplicated()[len(old) :]
     if repeats.any():

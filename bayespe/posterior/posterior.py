@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from html import escape
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -33,10 +32,9 @@ from bayespe.conjugate.scalars import Mixture
 from bayespe.errors import InputError, Unavailable
 from bayespe.estimates.quantity import Quantity, as_event, of_function
 from bayespe.labels import Estimate, Layout, dataset
-from bayespe.laws.interval import interval_ends
 from bayespe.laws.law import Law
 from bayespe.model.data import extended
-from bayespe.numbers import Numbers, Status
+from bayespe.numbers import Array, Numbers, Status
 from bayespe.pipeline.route import Fit, run
 from bayespe.posterior import summary
 from bayespe.posterior.arviz import to_tree
@@ -44,6 +42,7 @@ from bayespe.posterior.choice import Decision, decide
 from bayespe.posterior.conflict import Conflict, conflict
 from bayespe.posterior.evidence import evidence, evidences
 from bayespe.posterior.predictive import predictive_fit
+from bayespe.posterior.printout import printout
 from bayespe.posterior.sensitivity import Sensitivity, sensitivity
 from bayespe.posterior.storage import from_tree, stored_tree, write
 from bayespe.sampling.bridge import Evidence
@@ -62,7 +61,7 @@ if TYPE_CHECKING:
 type Term = str | Callable[..., ArrayLike] | ArrayLike
 type Of = Names | Mapping[str, Term] | Callable[..., ArrayLike] | None
 
-_LARGEST_PRINTED = 5000
+_KINDS = ("eti", "hdi")
 
 
 class Posterior:
@@ -140,6 +139,18 @@ class Posterior:
     def _ask(self, key: Any, quantities: Mapping[str, Quantity], ask: Callable[[Law], Numbers]) -> dict[str, Numbers]:
         return {name: self._source.kept(key, quantity, ask) for name, quantity in quantities.items()}
 
+    def _estimate(self, found: Mapping[str, Numbers], quantities: Mapping[str, Quantity], **more: Any) -> Estimate:
+        def mixing() -> dict[str, Array]:
+            return {name: summary.mixing_of(self._fit, quantity) for name, quantity in quantities.items()}
+
+        return Estimate(found, _layouts(quantities), mixing=mixing, **more)
+
+    def _result(
+        self, found: Mapping[str, Numbers], quantities: Mapping[str, Quantity], error: bool, leading: Any = None
+    ) -> xr.Dataset | Estimate:
+        estimate = self._estimate(found, quantities, leading=leading)
+        return estimate if flag("error", error) else estimate.value
+
     def _act(self, loss: losses.Loss, quantities: Mapping[str, Quantity], allowed: Allowed) -> dict[str, Numbers]:
         if loss == losses.ZeroOne():
             if allowed == Allowed():
@@ -185,7 +196,7 @@ class Posterior:
                 ~np.isfinite(action.value), Numbers.of(np.where(hopeless & (loss != losses.ZeroOne()), np.inf, np.nan))
             )
 
-        return Estimate(actions, _layouts(quantities), lambda: {name: expected(name) for name in quantities})
+        return self._estimate(actions, quantities, expected=lambda: {name: expected(name) for name in quantities})
 
     def mean(self, of: Of = None) -> xr.Dataset:
         """The posterior mean: the Bayes action under squared loss.
@@ -243,7 +254,7 @@ class Posterior:
         quantities = self._select(of)
         chosen = None if marginal is None else flag("marginal", marginal)
         found = {name: self._source.at_mode(quantity, chosen) for name, quantity in quantities.items()}
-        return _result(found, quantities, error)
+        return self._result(found, quantities, error)
 
     @overload
     def sd(self, of: Of = None, *, error: Literal[False] = False) -> xr.Dataset: ...
@@ -267,7 +278,7 @@ class Posterior:
             The values, with the model's dims and coords; with ``error``, an Estimate.
         """
         quantities = self._select(of)
-        return _result(self._ask("sd", quantities, lambda law: law.sd()), quantities, error)
+        return self._result(self._ask("sd", quantities, lambda law: law.sd()), quantities, error)
 
     @overload
     def quantile(self, q: ArrayLike, of: Of = None, *, error: Literal[False] = False) -> xr.Dataset: ...
@@ -298,7 +309,7 @@ class Posterior:
         parts = [
             self._ask("median" if level == 0.5 else level, quantities, losses.Pinball(level).action) for level in levels
         ]
-        return _result(_interleaved(parts), quantities, error, {"quantile": levels} if np.iterable(q) else None)
+        return self._result(_interleaved(parts), quantities, error, {"quantile": levels} if np.iterable(q) else None)
 
     def probability(self, event: Callable[..., ArrayLike] | Mapping[str, Term]) -> Estimate:
         """The posterior probability of an event.
@@ -312,22 +323,20 @@ class Posterior:
         Returns
         -------
         Estimate
-            The probability with its error, element by element for vectors.
+            The probability with its error and diagnostics, element by element for vectors.
         """
         if not callable(event) and not isinstance(event, Mapping):
             raise refusal("event", "a function of variables that returns True or False, or a dict of them", event)
-        quantities = {
-            label: as_event(label, quantity, self._source.draws(64, np.random.default_rng(0), quantity.needs))
-            for label, quantity in self._select(event).items()
-        }
+        quantities = {label: as_event(label, quantity) for label, quantity in self._select(event).items()}
+        for quantity in quantities.values():  # Whatever route answers, some draws must show that it is an event.
+            quantity.compute(self._source.draws(64, np.random.default_rng(0), quantity.needs))
         found = self._ask(None, quantities, lambda law: law.mean())
-        return Estimate(
-            {label: replace(x, value=x.value.clip(0, 1)) for label, x in found.items()}, _layouts(quantities)
-        )
+        return self._estimate({label: replace(x, value=x.value.clip(0, 1)) for label, x in found.items()}, quantities)
 
     def _ends(self, prob: float, kind: str, quantities: Mapping[str, Quantity]) -> list[dict[str, Numbers]]:
-        prob, kind = probability("prob", prob), one_of("kind", kind, ("eti", "hdi"))
-        return [self._ask(f"{kind} {prob} {side}", quantities, interval_ends(prob, kind, side)) for side in (0, 1)]
+        prob, kind = probability("prob", prob), one_of("kind", kind, _KINDS)
+        ends = {name: summary.interval(self._source, quantity, prob, kind) for name, quantity in quantities.items()}
+        return [{name: both[side] for name, both in ends.items()} for side in (0, 1)]
 
     @overload
     def interval(
@@ -361,7 +370,7 @@ class Posterior:
             The values, with the model's dims and coords; with ``error``, an Estimate.
         """
         quantities = self._select(of)
-        return _result(
+        return self._result(
             _interleaved(self._ends(prob, kind, quantities)), quantities, error, {"bound": ["lower", "upper"]}
         )
 
@@ -382,21 +391,7 @@ class Posterior:
         DataFrame
             A row for each element: MAP, mean, median, sd and an interval, each with its error, and the diagnostics.
         """
-        quantities = self._select(of)
-        columns = self._source.point_estimates(quantities) | dict(
-            zip(("lower", "upper"), self._ends(prob, kind, quantities), strict=True)
-        )
-        table = summary.frame(
-            columns, [label for name, quantity in quantities.items() for label in quantity.layout.labels(name)]
-        )
-        for title in ("r_hat", "ess_bulk", "ess_tail") if self.diagnostics else ():
-            known = getattr(self.diagnostics, title)
-            table.insert(
-                table.shape[1] - 1,
-                title,
-                np.concatenate([known.get(q.variable, np.full(q.layout.size, np.nan)) for q in quantities.values()]),
-            )
-        return table
+        return summary.table(self._fit, self._select(of), probability("prob", prob), one_of("kind", kind, _KINDS))
 
     @cached_property
     def idata(self) -> xr.DataTree:
@@ -408,6 +403,7 @@ class Posterior:
         *,
         log_likelihood: bool | None = None,
         prior: bool | None = None,
+        log_prior: bool = False,
         posterior_predictive: bool = False,
         draws: int = 1000,
         seed: Seed = 0,
@@ -418,6 +414,8 @@ class Posterior:
         ----------
         log_likelihood, prior : bool, optional
             Whether to add these groups. By default each is added where it is cheap.
+        log_prior : bool
+            Whether to add each free variable's log prior. With it comes the log likelihood, as ``az.psense`` needs.
         posterior_predictive : bool
             Whether to add simulated observations.
         draws : int
@@ -438,6 +436,7 @@ class Posterior:
             self._fit,
             log_likelihood=None if log_likelihood is None else flag("log_likelihood", log_likelihood),
             prior=None if prior is None else flag("prior", prior),
+            log_prior=flag("log_prior", log_prior),
             predictive=flag("posterior_predictive", posterior_predictive),
             draws=draws,
             seed=whole_seed(seed),
@@ -617,7 +616,7 @@ class Posterior:
         )
 
     def plot(self, of: Of = None, *, potentials: Potentials = None) -> "Figure":
-        """Prior, likelihood and posterior with the three estimates, or a vector's forest plot.
+        """Prior, likelihood and posterior with the three estimates, a vector's intervals, or the chains if withheld.
 
         Parameters
         ----------
@@ -633,10 +632,7 @@ class Posterior:
         """
         from bayespe.plots.posterior import plot_posterior
 
-        quantities = {
-            name: q for name, q in self._select(of).items() if of is not None or q.layout.size <= _LARGEST_PRINTED
-        }
-        return plot_posterior(self._fit, quantities, self._source.point_estimates(quantities), potentials)
+        return plot_posterior(self._fit, None if of is None else self._select(of), potentials)
 
     def plot_loss(self, loss: losses.LossLike, of: Of = None) -> "Figure":
         """Expected loss against the action, with the Bayes action marked.
@@ -684,21 +680,11 @@ class Posterior:
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self._stored(),)
 
-    def _shown(self) -> tuple[list[list[str]], list[str]]:
-        known = self._source.quantities
-        columns = self._source.point_estimates(
-            {name: q for name, q in known.items() if q.layout.size <= (_LARGEST_PRINTED if q.variable else 200)}
-        )
-        return summary.cells(columns, _layouts(known)), summary.remarks(self._fit, columns)
-
     def __repr__(self) -> str:
-        rows, remarks = self._shown()
-        return "\n".join([summary.heading(self._fit), summary.aligned(rows), *remarks])
+        return printout(self._fit).text()
 
     def _repr_html_(self) -> str:
-        rows, remarks = self._shown()
-        below = "<br>".join(map(escape, remarks))
-        return f"<div><b>{summary.heading(self._fit)}</b>{summary.html_table(rows)}{below}</div>"
+        return printout(self._fit).html()
 
 
 def _restored(tree: xr.DataTree) -> Posterior:
@@ -717,10 +703,3 @@ def _interleaved(parts: Sequence[Mapping[str, Numbers]]) -> dict[str, Numbers]:
         ]
         for name, first in parts[0].items()
     }
-
-
-def _result(
-    found: Mapping[str, Numbers], quantities: Mapping[str, Quantity], error: bool, leading: Any = None
-) -> xr.Dataset | Estimate:
-    estimate = Estimate(found, _layouts(quantities), leading=leading)
-    return estimate if flag("error", error) else estimate.value

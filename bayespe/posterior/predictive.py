@@ -30,6 +30,8 @@ from bayespe.posterior.new_data import Design, design
 from bayespe.solvers.prior import replicate
 
 _ANYWHERE = {"Normal", "StudentT", "Cauchy", "Laplace", "Logistic", "Gumbel", "SkewNormal", "MvNormal", "MvStudentT"}
+#: How far these families go on either side of zero.
+_REACH = dict.fromkeys(_ANYWHERE, np.inf) | {"VonMises": np.pi}
 
 
 def predictive_fit(fit: Fit, data: Mapping[str, Any] | None, extend: Any = None) -> Fit:
@@ -74,6 +76,8 @@ class PredictiveSource(Source):
             sound = unpredictable(spec, factor) is None and not (isinstance(parent, SampledSource) and parent.disowned)
             if direct and sound and (law := closed_predictive(spec, linker, parent.exact.joints, factor)) is not None:
                 self.closed[factor.name] = law
+        order = [*(factor.name for factor in spec.observed), *spec.deterministics, *design.grown]
+        self.quantities = {name: self.quantities[name] for name in order}
         before = shapes_in(self.fitted)
         #: For what has grown, the flat places of its new elements.
         self.new_elements = {
@@ -115,7 +119,7 @@ class PredictiveSource(Source):
         most = 2**17 if all(map(draws_at_once, [*self.spec.observed, *map(self.spec.prior, self.drawn)])) else 2**14
         wanted = int(np.clip(2**22 // self._size, 2**12, most))
         if isinstance(parent, SampledSource) and parent.exact.unsolved:
-            repeats = max(1, wanted // parent.sample.count // 4)
+            repeats = int(np.clip(min(wanted, most // 4) // parent.sample.count, 1, 8))
             points = {name: np.repeat(x, repeats, axis=1) for name, x in parent.sample.points.items()}
             return self._observations(points, rng), (parent.sample.shape[0], parent.sample.shape[1] * repeats), "chains"
         count = 2 ** int(np.log2(wanted // 16))
@@ -157,9 +161,10 @@ class PredictiveSource(Source):
 
     @cached_property
     def region(self) -> Region:
-        bounds = {name: law.bounds() for name, law in self.closed.items() if isinstance(law, Density)}
-        for factor in (factor for factor in self.spec.observed if factor.distribution.family in _ANYWHERE):
-            bounds[factor.name] = np.outer([-1, 1], np.full(self.quantities[factor.name].layout.size, np.inf))  # type: ignore[assignment]
+        bounds: dict[str, Any] = {name: law.bounds() for name, law in self.closed.items() if isinstance(law, Density)}
+        for factor in self.spec.observed:
+            if reach := _REACH.get(factor.distribution.family):
+                bounds[factor.name] = np.outer([-1, 1], np.full(self.quantities[factor.name].layout.size, reach))
         return Region({name: np.reshape(ends, (2, -1, 1)) for name, ends in bounds.items()})
 
     @cached_property

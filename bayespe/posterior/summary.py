@@ -1,14 +1,18 @@
-"""The table of a posterior, and its forms for a terminal and a notebook."""
+"""The table of all a posterior's estimates, with the diagnostics of each quantity."""
 
 from collections.abc import Mapping
-from html import escape
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bayespe.labels import Layout, with_error
-from bayespe.numbers import STATUSES, Numbers, Status
+from bayespe.estimates.derived import LARGEST_SAMPLE
+from bayespe.estimates.quantity import Quantity
+from bayespe.estimates.source import Source
+from bayespe.labels import name_in_draws
+from bayespe.laws.interval import interval_ends
+from bayespe.numbers import STATUSES, Array, Numbers, Status, is_constant
 from bayespe.pipeline.route import Fit
+from bayespe.sampling.diagnostics import mixing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -16,14 +20,7 @@ if TYPE_CHECKING:
 #: For each column, each variable's numbers.
 type Columns = Mapping[str, Mapping[str, Numbers]]
 
-MOST_ROWS_SHOWN = 12
-_TITLES = {
-    "nuts": "NUTS",
-    "mcmc": "MCMC",
-    "closed_form": "closed form",
-    "quadrature": "quadrature",
-    "simulation": "simulation",
-}
+MIXING = ("r_hat", "ess_bulk", "ess_tail")
 
 
 def frame(columns: Columns, labels: "list[str] | pd.Index") -> "pd.DataFrame":
@@ -56,70 +53,50 @@ def frame(columns: Columns, labels: "list[str] | pd.Index") -> "pd.DataFrame":
     return table
 
 
-def heading(fit: Fit) -> str:
-    if fit.source.method == "given":
-        return f"Posterior from {fit.shape[0]} chains of {fit.shape[1]} given draws"
-    title = f"Posterior by {_TITLES[fit.source.method]}"
-    if fit.request is None or fit.source.method not in ("nuts", "mcmc"):
-        return title
-    return f"{title}: {fit.shape[0]} chains of {fit.shape[1]} draws, seed {fit.request.seed}"
+def interval(source: Source, quantity: Quantity, prob: float, kind: str) -> list[Numbers]:
+    """The lower and the upper ends."""
+    return [source.kept(f"{kind} {prob} {side}", quantity, interval_ends(prob, kind, side)) for side in (0, 1)]
 
 
-def cells(columns: Columns, layouts: Mapping[str, Layout]) -> list[list[str]]:
-    rows = [["", *columns]]
-    for name, layout in layouts.items():
-        if name not in columns["sd"]:
-            rows.append([f"{name} ({layout.size} elements: see summary())"])
-            continue
-        for index, label in enumerate(layout.labels(name)[:MOST_ROWS_SHOWN]):
-            sd = columns["sd"][name].value[index]
-            row = [label]
-            for title, found in columns.items():
-                error = 0 if title == "map" else found[name].error[index]
-                row.append(f"{sd:.4g}" if title == "sd" else with_error(found[name].value[index], error, sd))
-            rows.append(row)
-        rows += [[f"... {layout.size - MOST_ROWS_SHOWN} more"]] * (layout.size > MOST_ROWS_SHOWN)
-    return rows
+def glance(source: Source, quantity: Quantity, mean: Numbers | None = None) -> dict[str, Numbers]:
+    """The printout's columns after the MAP."""
+    found = {"mean": mean or source.estimate("mean", quantity)}
+    found |= {title: source.estimate(title, quantity) for title in ("median", "sd")}
+    return found | dict(zip(("2.5%", "97.5%"), interval(source, quantity, 0.95, "eti"), strict=True))
 
 
-def remarks(fit: Fit, columns: Columns) -> list[str]:
-    lines = [
-        ("" if fit.diagnostics is None else "       " if index else "Exact: ") * (not line.startswith("Integrated"))
-        + line
-        for index, line in enumerate(fit.source.description[:8])
-    ]
-    if fit.source.marginal_map:
-        lines.append("map is each element's own mode, not the joint one.")
-    for title, found in columns.items():
-        for status in dict.fromkeys(
-            numbers.status for numbers in found.values() if numbers.status.code > Status.INTERIOR.code
-        ):
-            if title != "sd" or not any(numbers.status == status for numbers in columns["mean"].values()):
-                lines.append(
-                    f"{title} of {', '.join(name for name, numbers in found.items() if numbers.status == status)}: "
-                    f"{status.reason}."
-                )
-    if fit.validation is not None:
-        lines.append(f"Validation {fit.validation.headline}")
+def chains_of(fit: Fit, quantity: Quantity) -> Array | None:
+    """The sampler's own draws of a quantity, trusted or not, by element, chain and draw."""
+    if fit.diagnostics is None or quantity.layout.size * fit.diagnostics.draws > LARGEST_SAMPLE:
+        return None
+    if fit.draws is not None:
+        return fit.draws.by_chain(quantity.compute(fit.draws.points))
+    saved, layouts = fit.source.stored_tree["posterior"], {n: q.layout for n, q in fit.source.quantities.items()}
+    if not all(name_in_draws(name, layouts) in saved for name in quantity.needs):
+        return None
+    count = fit.shape[0] * fit.shape[1]
+    points = {name: saved[name_in_draws(name, layouts)].values.reshape(count, -1).T for name in quantity.needs}
+    return np.broadcast_to(quantity.compute(points), (quantity.layout.size, count)).reshape(-1, *fit.shape)
+
+
+def mixing_of(fit: Fit, quantity: Quantity) -> Array:
+    """R-hat, bulk ESS and tail ESS, as rows. They are NaN without chains, and for what the draws leave constant."""
+    if fit.diagnostics is not None and quantity.variable in fit.diagnostics.r_hat:
+        return np.array([getattr(fit.diagnostics, title)[quantity.variable] for title in MIXING])
+    found = np.full((3, quantity.layout.size), np.nan)
+    if quantity.needs and (draws := chains_of(fit, quantity)) is not None:
+        varies = ~is_constant(draws) & np.isfinite(draws).all(axis=(1, 2))
+        if varies.any():
+            found[:, varies] = mixing(draws[varies])
+    return found
+
+
+def table(fit: Fit, quantities: Mapping[str, Quantity], prob: float, kind: str) -> "pd.DataFrame":
+    columns = fit.source.point_estimates(quantities)
+    ends = {name: interval(fit.source, quantity, prob, kind) for name, quantity in quantities.items()}
+    columns |= {title: {name: x[side] for name, x in ends.items()} for side, title in enumerate(("lower", "upper"))}
+    found = frame(columns, [label for name, quantity in quantities.items() for label in quantity.layout.labels(name)])
     if fit.diagnostics is not None:
-        lines += f"Diagnostics: {fit.diagnostics}".splitlines()
-    return [*lines, *fit.notes]
-
-
-def aligned(rows: list[list[str]]) -> str:
-    widths = [max(len(row[i]) for row in rows if len(row) == len(rows[0])) for i in range(len(rows[0]))]
-    return "\n".join(
-        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip() for row in rows
-    )
-
-
-def html_table(rows: list[list[str]]) -> str:
-    body = "".join(
-        "<tr>"
-        + "".join(
-            f"<{'td' if i and j else 'th'}>{escape(cell)}</{'td' if i and j else 'th'}>" for j, cell in enumerate(row)
-        )
-        + "</tr>"
-        for i, row in enumerate(rows)
-    )
-    return f"<table>{body}</table>"
+        for title, values in zip(MIXING, np.hstack([mixing_of(fit, q) for q in quantities.values()]), strict=True):
+            found.insert(found.shape[1] - 1, title, values)
+    return found
