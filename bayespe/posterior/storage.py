@@ -28,7 +28,9 @@ from bayespe.laws.law import Known, Law
 from bayespe.laws.tabulated import SCORES, Tabulated, TabulatedCounts, probabilities_of
 from bayespe.numbers import STATUSES, Array, Numbers, Status
 from bayespe.pipeline.route import Fit
+from bayespe.posterior.angles import to_save
 from bayespe.posterior.evidence import evidence
+from bayespe.posterior.outline import outline
 from bayespe.posterior.stored_labels import decoded, encoded, for_netcdf, from_netcdf
 from bayespe.sampling.bridge import Evidence
 from bayespe.sampling.diagnostics import Diagnostics
@@ -80,6 +82,8 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
         "description": source.description,
         "notes": fit.notes,
         "marginal_map": source.marginal_map,
+        "outline": asdict(plan := outline(source)),
+        "angles": to_save(source, plan.angles),
         "ordered": source.region.ordered,
         "tied": sorted(source.region.tied),
         "variables": variables,
