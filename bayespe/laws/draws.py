@@ -12,7 +12,7 @@ from bayespe.laws.controls import Controls
 from bayespe.laws.law import Function, Law
 from bayespe.numbers import Array, Numbers, Status, is_constant
 from bayespe.numerics import chains
-from bayespe.numerics.smoothing import kernel_density
+from bayespe.numerics.smoothing import peaks
 
 #: A mean exists for Pareto shapes below 1 and has a standard error below 0.5. The estimate from 4000 draws is good
 #: to about 0.14, so this lets very few infinite means through, and keeps LogNormal-like tails.
@@ -76,8 +76,12 @@ class Draws(Law):
         trusting._judges_tails = False
         return ask(trusting)
 
-    def mean(self) -> Numbers:
+    @cached_property
+    def _first_moment(self) -> Numbers:
         return self._moment(Law.mean, 1)
+
+    def mean(self) -> Numbers:
+        return self._first_moment
 
     def sd(self) -> Numbers:
         return self._moment(Law.sd, 2)
@@ -138,14 +142,19 @@ class Draws(Law):
         found = found.without(np.isnan(self._sorted[0][:, -1]), Status.UNDEFINED)
         return found.without(np.array(min(q, 1 - q) * self.values[0].size < _FEWEST_BEYOND), Status.NOT_CONVERGED)
 
+    @np.errstate(all="ignore")  # Draws may be infinite.
     def mode(self) -> Numbers:
         """From a kernel density. The error covers the spread over runs and the change with the bandwidth."""
-        ends, scale = self.spread(np.array([5e-4, 1 - 5e-4])), self.scale()
-        find = self._commonest if self.discrete else self._peak
-        value, error = np.transpose([find(*row) for row in zip(self.values, ends, scale, strict=True)])
+        ends, scale, centre = self.spread(np.array([5e-4, 1 - 5e-4])), self.scale(), self.centre()
+        if self.discrete:
+            value, error = np.transpose([self._commonest(row) for row in self.values])
+        else:
+            value, error = np.hstack(
+                [self._peaks(x, ends[rows], scale[rows], centre[rows]) for x, rows in self._parts()]
+            )
         return Numbers.of(value, error, np.where(np.isnan(value), Status.NOT_UNIQUE.code, Status.INTERIOR.code))
 
-    def _commonest(self, values: Array, ends: Array, scale: float) -> tuple[float, float]:
+    def _commonest(self, values: Array) -> tuple[float, float]:
         levels, counts = np.unique(values, return_counts=True)
         levels = levels[np.argsort(-counts)[:64]].astype(float)
         hits = (values == levels[:, None, None]) * 1.0
@@ -153,22 +162,13 @@ class Draws(Law):
         lead, doubt = self._average(hits[best] - hits)
         return levels[best], float(np.abs(levels - levels[best])[lead <= 3 * doubt].max()) / 2
 
-    def _peak(self, values: Array, ends: Array, scale: float) -> tuple[float, float]:
-        if not np.isfinite(ends).all() or ends[0] == ends[1]:
-            return (ends[0], 0.0) if ends[0] == ends[1] else (np.nan, np.nan)
-        median = np.median(values)
-        edges = np.linspace(max(ends[0], median - 12 * scale), min(ends[1], median + 12 * scale), 2049)
-        weights = np.ones(values.shape) if self.weights is None else self.weights
-        counts = np.array([np.histogram(x, edges, weights=w)[0] for x, w in zip(values, weights, strict=True)])
-        bandwidth = 0.8 * scale * values.size ** (-1 / 7)
-
-        def peaks(counts: Array, bandwidth: float) -> Array:
-            smooth = kernel_density(counts, bandwidth / (edges[1] - edges[0]))
-            return ((edges[1:] + edges[:-1]) / 2)[smooth.argmax(axis=-1)]
-
-        value, wider = peaks(counts.sum(axis=0), bandwidth), peaks(counts.sum(axis=0), 1.5 * bandwidth)
-        scatter = np.sqrt(((peaks(counts, bandwidth) - value) ** 2).mean() / len(counts))
-        return float(value), float(np.linalg.norm([scatter, wider - value, bandwidth / 3]))
+    def _peaks(self, values: Array, ends: Array, scale: Array, centre: Array) -> Array:
+        found = np.where(ends[:, 0] == ends[:, 1], [ends[:, 0], np.zeros(len(ends))], np.nan)
+        ends = np.clip(ends, *(centre + scale * [[-12], [12]])[..., None]) + np.where(np.isfinite(ends), 0, np.nan)
+        if (own := ends[:, 0] < ends[:, 1]).any():
+            bandwidth = 0.8 * scale[own] * values[0].size ** (-1 / 7)
+            found[:, own] = peaks(np.nan_to_num(values[own], nan=np.inf), self.weights, ends[own], bandwidth)
+        return found
 
 
 def _tail_share(values: Array) -> Array:

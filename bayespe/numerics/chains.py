@@ -92,7 +92,10 @@ def tail_shape(draws: Array) -> Array:
     excess = np.stack([flat[:, -count:] - flat[:, -count - 1, None], flat[:, count, None] - flat[:, count - 1 :: -1]])
     grid = 1 - np.sqrt(20 / (np.arange(20) + 0.5))
     slopes = 1 / excess[..., -1:] + grid / (3 * excess[..., (count + 2) // 4 - 1, None])
-    shapes = np.log1p(-slopes[..., None] * excess[..., None, :]).mean(axis=-1)
+    # These only weigh the slopes, for which single precision will do. They are most of the cost of a mean.
+    top = excess[..., -1:]
+    scaled = (slopes * top).clip(-1e37).astype(np.float32)[..., None] * (excess / top).astype(np.float32)[..., None, :]
+    shapes = np.log1p(-scaled).mean(axis=-1).astype(float)
     weights = special.softmax(count * (np.log(-slopes / shapes) - shapes - 1), axis=-1)
     shape = np.log1p(-(weights * slopes).sum(axis=-1, keepdims=True) * excess).mean(axis=-1)
     # Many ties mean a discrete quantity, or one that is mostly constant, to which the fit does not apply.
