@@ -391,7 +391,8 @@ class Posterior:
         DataFrame
             A row for each element: MAP, mean, median, sd and an interval, each with its error, and the diagnostics.
         """
-        return summary.table(self._fit, self._select(of), probability("prob", prob), one_of("kind", kind, _KINDS))
+        quantities, prob, kind = self._select(of), probability("prob", prob), one_of("kind", kind, _KINDS)
+        return summary.table(self._fit, quantities, prob, kind, chosen=of is not None)
 
     @cached_property
     def idata(self) -> xr.DataTree:

@@ -20,10 +20,6 @@ MOST_ROWS = 12
 _COLUMNS = ("map", "mean", "median", "sd", "2.5%", "97.5%")
 _MOST_DESCRIBED, _WIDTH = 8, 120
 _TITLES = {"nuts": "NUTS", "mcmc": "MCMC", "closed_form": "closed form"}
-_ADVICE = (
-    "To see what went wrong, post.plot() shows the chains. Try more draws, narrower priors, centred and scaled "
-    "predictors, or an ordered transform where parameters can swap roles."
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,8 +88,21 @@ def printout(fit: Fit) -> Printout:
     if fit.diagnostics is not None:
         remarks += f"Diagnostics: {fit.diagnostics}".splitlines()
     withheld = any(x["median"].has(Status.UNRELIABLE).any() for x in shown.values())
-    advice = _ADVICE if fit.diagnostics else "Print the posterior that this prediction came from, to see what to try."
-    return Printout(_heading(fit, plan.title), rows, [*remarks, *fit.notes, *[advice] * withheld])
+    return Printout(_heading(fit, plan.title), rows, [*remarks, *fit.notes, *[_advice(fit)] * withheld])
+
+
+def _advice(fit: Fit) -> str:
+    if fit.diagnostics is None:
+        return "Print the posterior that this prediction came from, to see what to try."
+    if fit.diagnostics.trusted() and fit.validation is not None:
+        return (
+            "The chains mix, but not over this posterior; post.validation.plot() shows where they differ. Check that "
+            "the draws are of this model and these data, with the variables as it declares them."
+        )
+    return (
+        "post.plot() shows the chains. Try more draws, narrower priors, centred and scaled predictors, or an ordered "
+        "transform where parameters can swap roles."
+    )
 
 
 def _heading(fit: Fit, kind: str) -> str:

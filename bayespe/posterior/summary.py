@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 type Columns = Mapping[str, Mapping[str, Numbers]]
 
 MIXING = ("r_hat", "ess_bulk", "ess_tail")
+_MOST_DIAGNOSED = 2000
 
 
 def frame(columns: Columns, labels: "list[str] | pd.Index") -> "pd.DataFrame":
@@ -91,12 +92,19 @@ def mixing_of(fit: Fit, quantity: Quantity) -> Array:
     return found
 
 
-def table(fit: Fit, quantities: Mapping[str, Quantity], prob: float, kind: str) -> "pd.DataFrame":
+def table(fit: Fit, quantities: Mapping[str, Quantity], prob: float, kind: str, *, chosen: bool) -> "pd.DataFrame":
+    """A long Deterministic is diagnosed only if it was ``chosen``, as that costs a third as much again."""
     columns = fit.source.point_estimates(quantities)
     ends = {name: interval(fit.source, quantity, prob, kind) for name, quantity in quantities.items()}
     columns |= {title: {name: x[side] for name, x in ends.items()} for side, title in enumerate(("lower", "upper"))}
     found = frame(columns, [label for name, quantity in quantities.items() for label in quantity.layout.labels(name)])
     if fit.diagnostics is not None:
-        for title, values in zip(MIXING, np.hstack([mixing_of(fit, q) for q in quantities.values()]), strict=True):
+        parts = [
+            mixing_of(fit, q)
+            if chosen or q.layout.size <= _MOST_DIAGNOSED or q.variable in fit.diagnostics.r_hat
+            else np.full((3, q.layout.size), np.nan)
+            for q in quantities.values()
+        ]
+        for title, values in zip(MIXING, np.hstack(parts), strict=True):
             found.insert(found.shape[1] - 1, title, values)
     return found
