@@ -28,7 +28,7 @@ def runs(monkeypatch):
 
 def funnel():
     """Logistic elements are not standardised, so the chains diverge."""
-    return build(lambda: pm.Potential("p", -pt.sin(pm.Logistic("x", 0, pt.exp(pm.Normal("v", 0, 2)), shape=5)).sum()))
+    return build(lambda: pm.Potential("p", -pt.sin(pm.Logistic("x", 0, pt.exp(pm.Normal("v", 0, 2)), shape=5).sum())))
 
 
 def easy(rows=30):

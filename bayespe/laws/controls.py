@@ -5,11 +5,12 @@ Solgi and Imparato 2013, Statistics and Computing 23). Subtracting the best comb
 leaves its mean and removes most of its variance.
 """
 
+from collections.abc import Iterable
 from functools import cached_property
-from itertools import chain, combinations_with_replacement
+from itertools import chain, combinations_with_replacement, permutations
 
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 
 from bayespe.numbers import Array, Numbers
 from bayespe.numerics import chains
@@ -18,6 +19,12 @@ _FOLDS = 4
 _DRAWS_PER_TERM = 8
 # What is left after the regression is skewed, so its sample variance is usually somewhat too small.
 _CAUTION = 1.2
+#: Where not all pairs of coordinates can have a term, those of the slowest do. These are mostly a hierarchy's top.
+_HUBS = 8
+#: The most numbers in the draws for which controls are worth their memory.
+_LARGEST = 3 * 10**7
+#: Without whitening, a quantity follows the coordinates whose correlation with it is so many errors from zero.
+_SIGNIFICANT = 4.5
 
 
 class Controls:
@@ -29,14 +36,20 @@ class Controls:
         self.draws, self.gradients = draws, gradients
         u, g = (x.reshape(-1, draws.shape[2]) for x in (draws, gradients))
         sd = u.std(axis=0)
-        self.scaled = ((u - u.mean(axis=0)) / sd).T
-        self.root = np.linalg.cholesky(self.scaled @ self.scaled.T / len(u))
-        self.z, self.g = np.linalg.inv(self.root) @ self.scaled, self.root.T @ (g * sd).T
+        self.scaled, self.slopes = (np.ascontiguousarray(x.T) for x in ((u - u.mean(axis=0)) / sd, g * sd))
+        (dim, count), self.z, self.g = self.scaled.shape, self.scaled, self.slopes
+        self.most = min(count // _DRAWS_PER_TERM, 600, max(6 * 10**7 // count, 2 * dim))
+        #: Whether the draws support a term for each pair of coordinates, and whether two for each coordinate.
+        self.paired, self.whitened = dim * (dim + 3) // 2 <= self.most, 2 * dim * _DRAWS_PER_TERM <= count
+        if self.whitened:
+            self.root = np.linalg.cholesky(self.scaled @ self.scaled.T / count)
+            self.z, self.g = np.linalg.inv(self.root) @ self.scaled, self.root.T @ self.slopes
 
     @classmethod
     def if_valid(cls, draws: Array, gradients: Array, lost: float) -> "Controls | None":
         """None where there are too few draws for the terms, or their means are not zero, as happens at a wall."""
-        if 2 * draws.shape[2] * _DRAWS_PER_TERM > draws[..., 0].size or not np.isfinite(gradients).all():
+        few = draws[..., 0].size < _DRAWS_PER_TERM * min(2 * draws.shape[2], 2 * _HUBS**2)
+        if few or (draws.size > _LARGEST and draws.shape[2] > 250) or not np.isfinite(gradients).all():
             return None
         try:
             with np.errstate(all="ignore"):
@@ -49,28 +62,51 @@ class Controls:
 
     @cached_property
     def _terms(self) -> tuple[Array, Array]:
-        """The terms of the gradient fields of monomials, up to the degree that the draws can support, and their sums
-        over each fold. Single precision will do for the terms, as any coefficients leave the mean unbiased."""
-        z, g = self.z, self.g
-        dim, count = z.shape
-        most = min(count // _DRAWS_PER_TERM, 600, max(6 * 10**7 // count, 2 * dim))
-        full = dim * (dim + 3) // 2 <= most
-        pairs = list(combinations_with_replacement(range(dim), 2)) if full else [(i, i) for i in range(dim)]
-        cubic = special.comb(dim + 3, 3) <= most * 0.6 and chains.tail_shape(z).max() < 0.25
+        """The terms that serve all quantities, and their sums over each fold.
+
+        Single precision will do for the terms, as any coefficients leave the mean unbiased.
+        """
+        count = self.z.shape[1]
+        number, rows = self._monomials() if self.paired else self._few()
+        terms = np.empty((1 + number, count), np.float32)
+        sums, starts = np.empty((len(terms), _FOLDS)), [part.start for part in self._parts]
+        for number, row in enumerate(chain([np.ones(count)], rows)):
+            terms[number], sums[number] = row, np.add.reduceat(row, starts)
+        sums[0] = 0  # The intercept is not subtracted.
+        return terms, sums
+
+    def _monomials(self) -> tuple[int, Iterable[Array]]:
+        """The gradient fields of monomials, up to the degree that the draws can support."""
+        z, g, dim = self.z, self.g, len(self.z)
+        pairs = list(combinations_with_replacement(range(dim), 2))
+        cubic = special.comb(dim + 3, 3) <= self.most * 0.6 and chains.tail_shape(z).max() < 0.25
         triples = list(combinations_with_replacement(range(dim), 3)) if cubic else []
         second = {(i, j): z[i] * g[j] + z[j] * g[i] + 2 * (i == j) for i, j in pairs} if cubic else {}
-        rows = chain(
-            [np.ones(count)],
+        return dim + len(pairs) + len(triples), chain(
             g,
             second.values() or (z[i] * g[j] + z[j] * g[i] + 2 * (i == j) for i, j in pairs),
             (second[i, j] * z[k] + z[i] * z[j] * g[k] + 2 * ((i == k) * z[j] + (j == k) * z[i]) for i, j, k in triples),
         )
-        terms = np.empty((1 + dim + len(pairs) + len(triples), count), np.float32)
-        sums, starts = np.empty((len(terms), _FOLDS)), [part.start for part in self._parts]
-        for number, row in enumerate(rows):
-            terms[number], sums[number] = row, np.add.reduceat(row, starts)
-        sums[0] = 0  # The intercept is not subtracted.
-        return terms, sums
+
+    def _few(self) -> tuple[int, Iterable[Array]]:
+        """A shift and a stretch of each coordinate, or only of the hubs; and the hubs' pairs, as far as there is room."""
+        z, g = self.scaled, self.slopes
+        slowest = np.argsort(-np.vecdot(z[:, 1:], z[:, :-1]))
+        own = slowest[: None if self.whitened else 2 * _HUBS]
+        pairs = list(permutations(slowest[: min(_HUBS, int(max(self.most - 2 * len(own), 0) ** 0.5))], 2))
+        return 2 * len(own) + len(pairs), chain(g[own], 1 + z[own] * g[own], (z[i] * g[j] for i, j in pairs))
+
+    def _less_own(self, values: Array) -> Array:
+        """Subtract terms of each quantity's own: fields along the direction in which it grows."""
+        u, pull, _ = self._directions(values)
+        bent = np.tanh(u / 2)
+        terms = np.stack([u * 0 + 1, pull, 1 + u * pull, u * (2 + u * pull), (1 - bent**2) / 2 + bent * pull], axis=1)
+        grams = np.array([terms[..., part] @ terms[..., part].mT for part in self._parts])
+        products = np.array([terms[..., part] @ values[:, part, None] for part in self._parts])
+        whole = grams.sum(axis=0)
+        coefficients = np.linalg.solve(whole * (1 + 1e-9 * np.eye(5)) - grams, products.sum(axis=0) - products)
+        folds = zip(self._parts, coefficients[:, :, 1:].mT, strict=True)
+        return values - np.concatenate([own @ terms[:, 1:, part] for part, own in folds], axis=2)[:, 0]
 
     @cached_property
     def _parts(self) -> list[slice]:
@@ -116,7 +152,7 @@ class Controls:
 
     def average(self, values: Array) -> tuple[Array, Array]:
         flat = values.reshape(len(values), -1)
-        adjusted = self._adjust(flat)
+        adjusted = self._adjust(flat if self.paired else self._less_own(flat))
         return adjusted.mean(axis=1), self._error(adjusted) + self.lost * flat.std(axis=1)
 
     def quantile(self, values: Array, q: float, start: Array, slope: Array) -> Numbers:
@@ -126,10 +162,9 @@ class Controls:
         indicator. For a Normal posterior it cancels the indicator exactly.
         """
         flat = values.reshape(len(values), -1)
-        direction, aligned = self._directions(flat)
-        u, pull = direction @ self.z, direction @ self.g
+        u, pull, aligned = self._directions(flat)
         threshold = start
-        for attempt in range(3):
+        for attempt in range(3 if self.paired else 2):
             below = flat <= threshold[:, None]
             cut = _crossing(flat, u, below, threshold)[:, None]
             cut[~aligned, 0] = _edge(u[~aligned], below[~aligned])
@@ -147,15 +182,35 @@ class Controls:
             threshold = threshold + move
         return Numbers.of(threshold, np.hypot(error * slope, 0.2 * move))
 
-    def _directions(self, flat: Array) -> tuple[Array, Array]:
-        """The unit vector along which each quantity grows: exactly one coordinate's, if it follows that alone."""
+    @cached_property
+    def _sample(self) -> tuple[slice, Array]:
+        """The draws on which directions are chosen without whitening: fewer, the more coordinates there are."""
+        dim, count = self.z.shape
+        some = slice(None, None, max(1, count // int(np.clip(2**21 // dim, 128, 1000))))
+        return some, np.array(self.z[:, some].T, np.float32)
+
+    def _directions(self, flat: Array) -> tuple[Array, Array, Array]:
+        """The draws' place and gradient along the way in which each quantity grows; and if that is one coordinate's."""
+        if not self.whitened:
+            some, z = self._sample
+            scores = flat[:, some] - flat[:, some].mean(axis=1, keepdims=True)
+            scores = (scores / (np.linalg.norm(scores, axis=1, keepdims=True) + 1e-300)).astype(np.float32) @ z
+            kept = np.abs(scores) >= np.minimum(np.abs(scores).max(axis=1, keepdims=True), _SIGNIFICANT)
+            weights = sparse.csr_array(
+                np.where(kept, scores, 0) + np.eye(1, len(self.z)) * ~scores.any(axis=1)[:, None]
+            )
+            spread = (u := weights @ self.z).std(axis=1, keepdims=True)
+            return u / spread, weights @ self.g * (spread / (weights**2).sum(axis=1)[:, None]), np.zeros(len(u), bool)
         order = np.argsort(flat[:, :: max(1, flat.shape[1] // 64)], axis=1)
         steps = np.diff(self.scaled[:, :: max(1, flat.shape[1] // 64)][:, order], axis=2)
         sign = (steps >= 0).all(axis=2) * 1.0 - (steps <= 0).all(axis=2)
-        scores = np.clip(flat, *np.quantile(flat, [0.02, 0.98], axis=1, keepdims=True))
+        scores = np.clip(flat, *np.quantile(flat[:, :: max(1, flat.shape[1] // 500)], [0.02, 0.98], 1, keepdims=True))
         aligned, slopes = sign.any(axis=0), (scores - scores.mean(axis=1, keepdims=True)) @ self.z.T
         direction = np.where(aligned[:, None], sign.T @ self.root, slopes)
-        return direction / np.linalg.norm(direction, axis=1, keepdims=True), aligned
+        direction[~direction.any(axis=1), 0] = 1
+        direction /= np.abs(direction).max(axis=1, keepdims=True)
+        direction /= np.linalg.norm(direction, axis=1, keepdims=True)
+        return direction @ self.z, direction @ self.g, aligned
 
 
 def _crossing(flat: Array, u: Array, below: Array, threshold: Array) -> Array:

@@ -13,6 +13,7 @@ from bayespe.laws.law import Function, Law
 from bayespe.numbers import Array, Numbers, Status, is_constant
 from bayespe.numerics import chains
 from bayespe.numerics.smoothing import peaks
+from bayespe.numerics.threads import side_by_side
 
 #: A mean exists for Pareto shapes below 1 and has a standard error below 0.5. The estimate from 4000 draws is good
 #: to about 0.14, so this lets very few infinite means through, and keeps LogNormal-like tails.
@@ -51,7 +52,7 @@ class Draws(Law):
         """The mean of each row, and its error."""
 
     def _parts(self) -> Iterator[tuple[Array, Array]]:
-        step = max(1, 2**21 // self.values[0].size)
+        step = max(1, 2**17 // self.values[0].size)
         for start in range(0, self.size, step):
             yield self.values[start : start + step].astype(float), np.arange(start, min(start + step, self.size))
 
@@ -91,7 +92,7 @@ class Draws(Law):
 
     @np.errstate(all="ignore")
     def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
-        return Numbers.join([self._judged(values) for values in self._applied(g)])
+        return Numbers.join(side_by_side(self._judged, self._applied(g)))
 
     @np.errstate(all="ignore")
     def rough(self, g: Function, breaks: Array | None = None) -> Array:
@@ -234,6 +235,9 @@ class Chains(Draws):
             return plain
         step = min(0.05, q / 2, (1 - q) / 2)
         slope = np.diff(self.spread(np.array([q - step, q + step])))[:, 0] / (2 * step)
-        found = Numbers.join([self.controls.quantile(x, q, plain.value[at], slope[at]) for x, at in self._parts()])
+        controlled = self.controls.quantile
+        found = Numbers.join(
+            side_by_side(lambda part: controlled(part[0], q, plain.value[part[1]], slope[part[1]]), self._parts())
+        )
         better = (found.error < plain.error) & (np.abs(found.value - plain.value) < 5 * plain.error)
         return plain.where(better, found)

@@ -4,31 +4,46 @@ The estimators are ArviZ's (Vehtari and others 2021, Bayesian Analysis 16), whic
 a fit needs hundreds of them, and a validation thousands. The tests hold the two together.
 """
 
+from functools import lru_cache
+
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, special
 
 from bayespe.numbers import Array
+
+_FEW_LAGS = 24
 
 
 def halves(draws: Array) -> Array:
     """Each chain cut in two, so that a drift counts as disagreement."""
     length = draws.shape[-1] // 2
+    if 2 * length == draws.shape[-1]:
+        return draws.reshape(*draws.shape[:-2], 2 * draws.shape[-2], length)
     return np.concatenate([draws[..., :length], draws[..., draws.shape[-1] - length :]], axis=-2)
 
 
 def normal_scores(draws: Array) -> Array:
-    """The draws replaced by the Normal quantiles of their ranks; ties share their mean rank."""
-    flat = draws.reshape(len(draws), -1)
-    count = flat.shape[1]
-    order = np.argsort(flat, axis=1)
-    rises = np.diff(np.take_along_axis(flat, order, axis=1), axis=1) != 0
-    places, edge = np.arange(count), np.ones((len(flat), 1), bool)
-    first = np.maximum.accumulate(np.where(np.hstack([edge, rises]), places, 0), axis=1)
-    last = np.minimum.accumulate(np.where(np.hstack([rises, edge]), places, count)[:, ::-1], axis=1)[:, ::-1]
-    quantiles = special.ndtri((np.arange(2 * count - 1) / 2 + 0.625) / (count + 0.25))
-    scores = np.empty(flat.shape)
-    np.put_along_axis(scores, order, quantiles[first + last], axis=1)
-    return scores.reshape(draws.shape)
+    order = np.argsort(flat := draws.reshape(len(draws), -1), axis=1)
+    return scores_of_sorted(np.take_along_axis(flat, order, axis=1), order).reshape(draws.shape)
+
+
+def scores_of_sorted(ordered: Array, order: Array) -> Array:
+    """From rows that ``order`` has sorted, the Normal quantiles of their ranks in place. Ties share their mean rank."""
+    rows, count = ordered.shape
+    begins = np.ones(ordered.shape, bool)
+    np.not_equal(ordered[:, 1:], ordered[:, :-1], out=begins[:, 1:])
+    first = np.flatnonzero(begins)
+    lengths, starts = np.diff(first, append=begins.size), np.arange(rows) * count
+    twice = 2 * (first - np.repeat(starts, begins.sum(axis=1))) + lengths - 1
+    scores = np.empty(ordered.size, np.float32)
+    scores[(order + starts[:, None]).ravel()] = np.repeat(_half_rank_scores(count)[twice], lengths)
+    return scores.reshape(ordered.shape)
+
+
+@lru_cache(maxsize=4)
+def _half_rank_scores(count: int) -> Array:
+    return special.ndtri((np.arange(2 * count - 1) / 2 + 0.625) / (count + 0.25)).astype(np.float32)
 
 
 @np.errstate(divide="ignore", invalid="ignore", over="ignore")  # Draws may be constant or infinite.
@@ -43,23 +58,32 @@ def rhat(draws: Array) -> Array:
 @np.errstate(divide="ignore", invalid="ignore", over="ignore")  # Draws may be constant or infinite.
 def autocorrelation_time(draws: Array) -> tuple[Array, Array]:
     """Draws per effective draw, by Geyer's initial monotone sequence, and the number of lags that went into it."""
-    draws = halves(draws)
+    shape, draws = draws.shape[:-2], halves(draws.reshape(-1, *draws.shape[-2:]))
     chains, length = draws.shape[-2:]
-    means = draws.mean(axis=-1, keepdims=True)
-    centred = draws - means
-    centred /= np.maximum(scale := np.abs(centred).max(axis=(-1, -2), keepdims=True), 1e-300)
-    size = fft.next_fast_len(2 * length, real=True)
-    spectrum = fft.rfft(centred.astype(np.float32), size)
-    power = (spectrum.real**2 + spectrum.imag**2).mean(axis=-2)
-    covariance = fft.irfft(power, size)[..., :length].astype(float) / length
-    within = covariance[..., :1] * length / (length - 1)
-    total = covariance[..., :1] + (means / np.maximum(scale, 1e-150)).var(axis=-2, ddof=1)
-    correlation = 1 - (within - covariance) / total
-    correlation[..., 0] = 1
-    pairs = correlation[..., : length // 2 * 2].reshape(*correlation.shape[:-1], -1, 2).sum(axis=-1)
-    pairs = np.maximum(np.minimum.accumulate(pairs, axis=-1), 0)
-    time = np.maximum(2 * pairs.sum(axis=-1) - 1, 1 / np.log10(chains * length))
-    return np.where(np.isnan(time), 1.0, time), 2 * (pairs > 0).sum(axis=-1)
+    means = draws.mean(axis=-1, keepdims=True, dtype=np.float32 if draws.dtype.itemsize <= 4 else float)
+    scale = np.maximum(1.0 * draws.max(axis=(1, 2), keepdims=True) - draws.min(axis=(1, 2), keepdims=True), 1e-300)
+    scale, centred = np.where(scale > 1e-300, scale, 1), np.zeros((len(draws), chains, length + _FEW_LAGS), np.float32)
+    np.multiply(draws - means, (1 / scale).astype(means.dtype), out=centred[..., :length])
+    between = (means / scale).var(axis=1, ddof=1)
+    # Most sequences end within a few lags, which cost less than a transform does.
+    flat = centred.reshape(len(draws), chains * (length + _FEW_LAGS))
+    lagged = sliding_window_view(flat, flat.shape[1] - _FEW_LAGS + 1, axis=1)[:, :length]
+    time, lags = _geyer(np.vecdot(lagged, lagged[:, :1]) / chains, between, length)
+    if len(longer := np.flatnonzero(lags == _FEW_LAGS)):
+        spectrum = fft.rfft(centred[longer, :, :length], size := fft.next_fast_len(2 * length, real=True))
+        sums = fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(axis=1), size)[:, :length]
+        time[longer], lags[longer] = _geyer(sums, between[longer], length)
+    time = np.maximum(time, 1 / np.log10(chains * length))
+    return np.where(np.isnan(time), 1.0, time).reshape(shape), lags.reshape(shape)
+
+
+def _geyer(sums: Array, between: Array, length: int) -> tuple[Array, Array]:
+    """From a chain's sum of products at each lag, and the variance between the chains' means."""
+    covariance = sums.astype(float) / length
+    correlation = 1 - (covariance[:, :1] * length / (length - 1) - covariance) / (covariance[:, :1] + between)
+    correlation[:, 0] = 1
+    pairs = np.maximum(np.minimum.accumulate(correlation[:, :-1:2] + correlation[:, 1::2], axis=1), 0)
+    return 2 * pairs.sum(axis=1) - 1, 2 * (pairs > 0).sum(axis=1)
 
 
 def effective_size(draws: Array) -> Array:

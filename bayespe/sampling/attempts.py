@@ -60,9 +60,9 @@ class Attempts:
                 if (remedy := self._remedy(last, tuning, limit - self.work)) is None:
                     break
                 assert last.gradients is not None
+                self.number += 1
                 if last.diagnostics.worst()[0] < APART:
                     self._refit(last.gradients.u, last.gradients.slope, remeasure=True)
-                self.number += 1
                 last = self._draws(tuning := remedy)
                 best = max(best, last, key=lambda draws: draws.diagnostics.merit)
         return best

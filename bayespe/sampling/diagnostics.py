@@ -7,6 +7,7 @@ import numpy as np
 
 from bayespe.numbers import Array
 from bayespe.numerics import chains
+from bayespe.numerics.threads import in_parts, side_by_side
 
 #: Past any of these, a Monte Carlo error is no longer a guide: the first two after Vehtari and others (2021), at their
 #: laxest, and the last because a funnel that hides 1% of the mass diverges about that often.
@@ -123,17 +124,23 @@ class Diagnostics:
 
 def mixing(draws: Array) -> tuple[Array, Array, Array]:
     """Rank-normalised R-hat, bulk ESS and tail ESS, for draws of shape (element, chain, draw)."""
-    parts = []
-    for start in range(0, len(draws), step := max(1, 2**20 // draws[0].size)):
-        x = draws[start : start + step].astype(float)
-        low, median, high = np.quantile(x, [0.05, 0.5, 0.95], axis=(1, 2), keepdims=True)
-        scores = chains.normal_scores(x)
-        r_hat = np.fmax(chains.rhat(scores), chains.rhat(chains.normal_scores(np.abs(x - median))))
-        bulk, *tails = chains.effective_size(np.stack([scores, x <= low, x <= high]))
-        stuck = (np.ptp(x, axis=(1, 2)) == 0) & (draws.dtype.kind == "f")
-        parts.append(np.where(stuck, _STUCK, [r_hat, bulk, np.minimum(*tails)]))
-    r_hat, bulk, tail = np.concatenate(parts, axis=1)
+    r_hat, bulk, tail = np.concatenate(side_by_side(_mixing, in_parts(draws, 2**17)), axis=1)
     return r_hat, bulk, tail
+
+
+@np.errstate(invalid="ignore")  # Draws may be infinite.
+def _mixing(draws: Array) -> Array:
+    x = draws.reshape(len(draws), -1).astype(float, copy=False)
+    order = np.argsort(x, axis=1)
+    ordered, count = np.take_along_axis(x, order, axis=1), x.shape[1]
+    folded = np.abs(ordered - ordered[:, [(count - 1) // 2, count // 2]].mean(axis=1, keepdims=True))
+    again = np.argsort(folded, axis=1, kind="stable")  # It merges the two runs that these are.
+    spread = chains.scores_of_sorted(*(np.take_along_axis(y, again, axis=1) for y in (folded, order)))
+    tails = (x <= ordered[:, int(level * (count - 1)), None] for level in (0.05, 0.95))
+    series = np.stack([spread, chains.scores_of_sorted(ordered, order), *tails]).reshape(4, *draws.shape)
+    bulk, low, high = chains.effective_size(series[1:])
+    stuck = (ordered[:, 0] == ordered[:, -1]) & (draws.dtype.kind == "f")
+    return np.where(stuck, _STUCK, [np.fmax(*chains.rhat(series[:2])), bulk, np.minimum(low, high)])
 
 
 def diagnose(

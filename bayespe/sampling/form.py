@@ -75,7 +75,7 @@ def _first_measurements(core: Simplified, names: list[str]) -> dict[str, Measure
         is_chain = spec.prior(name).distribution.steps is not None
         precision = np.nan_to_num(_FIRST_GUESS / sigma**2, posinf=0).ravel() * is_chain
         guesses[name] = Measurement(precision, precision * x.ravel())
-    form, rng, found = Form(core, guesses), np.random.default_rng(0), {}
+    form, rng, found = Form(core, guesses), np.random.default_rng(0), dict[str, Measurement]()
     space, free = form.density.space, np.ones(form.density.dim)
     for name in frozenset().union(*(scale_of(spec, name).free for name in names)):
         free[space.places[name]] = 0

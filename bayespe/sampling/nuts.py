@@ -1,17 +1,15 @@
 """Runs nutpie's NUTS on a compiled density."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from bayespe.compile.density import Compiled
 from bayespe.numbers import Array
+from bayespe.numerics.threads import available_cores, single_blas
 from bayespe.progress import progress_bar
 from bayespe.sampling.request import FEWEST_DRAWS, OutOfTime, Request
 from bayespe.sampling.start import Start
@@ -45,10 +43,6 @@ class Trace:
     steps: int
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class _Model:
     """What nutpie.sample asks of a model. Its own classes compile on every call."""
 
@@ -66,11 +60,6 @@ class _Model:
         return _lib.PySampler.from_pymc(settings, cores, model, *rest)
 
 
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
 def run_nuts(compiled: Compiled, start: Start, tuning: Tuning, request: Request, title: str) -> Trace:
     """Sample z, where u = centre + frame @ z. At the deadline, the chains are cut to the length that all have."""
     import nutpie
@@ -83,8 +72,7 @@ def run_nuts(compiled: Compiled, start: Start, tuning: Tuning, request: Request,
 
     model = _Model(compiled, start.centre, start.frame, lambda chain_seed: starts[chain_seed % len(starts)].copy())
     total, results = chains * (request.draws * tuning.thin + tuning.tune), None
-    # The chains have the cores, so BLAS gets no threads of its own.
-    with _thread_pools().limit(limits=1, user_api="blas"), progress_bar(title, total, request.progress) as update:
+    with single_blas(), progress_bar(title, total, request.progress) as update:
         running = nutpie.sample(
             model,
             draws=request.draws * tuning.thin,

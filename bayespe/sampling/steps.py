@@ -32,7 +32,7 @@ _LIKELY_ENOUGH = 4
 def sample_by_steps(exact: Solution, request: Request, rng: np.random.Generator) -> Draws:
     """Where the first run mixes poorly and nothing exact stands behind it, a run four times as long follows."""
     space = Unconstrained(exact.core.problem)
-    starts, runs = _step_starts(exact, space, request.chains, rng), []
+    starts, runs = _step_starts(exact, space, request.chains, rng), list[Draws]()
     for thin in (1, 4)[: 2 if exact.unsolved else 1]:
         longer = replace(request, draws=request.draws * thin, seed=int(rng.integers(2**31)))
         try:

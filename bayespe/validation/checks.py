@@ -11,6 +11,7 @@ from bayespe.laws.families import NamedDensity
 from bayespe.numbers import Array
 from bayespe.numerics import chains
 from bayespe.numerics.line import to_real
+from bayespe.numerics.threads import side_by_side
 from bayespe.solvers.solution import Solution
 from bayespe.validation.moments import (
     TAIL_CAUTION,
@@ -29,8 +30,8 @@ MARGINAL_KINDS = ("location", "spread", "centre", "width", "skew", "peak", "lowe
 _MOST_PAIRS = 150
 #: So many elements are tested of a variable whose CDF is costly.
 _MOST_COSTLY = 24
-#: The knots of such a CDF, and the largest error that half of them may leave, in standard errors of a mean.
-_KNOTS, _INTERPOLATION_ERROR = 81, 0.5
+#: The first knots of such a CDF, and the largest error that half of them may leave, in standard errors of a mean.
+_KNOTS, _INTERPOLATION_ERROR = 25, 0.5
 
 
 def testable(exact: Solution) -> dict[str, Density]:
@@ -50,24 +51,30 @@ def uniform(law: Density, x: Array, rng: np.random.Generator) -> Array:
 
 
 def _cdf(law: Density, x: Array, rows: Array) -> Array:
-    """A costly one is computed at a few of the draws and interpolated, in each row where a few more bear that out."""
+    """A costly one is computed at a few of the draws and interpolated, with more where half of them would not do."""
     if not getattr(law, "costly", False):
         return law.cdf(x, rows)
-    ordered, found = np.sort(x, axis=1), np.empty(x.shape)
-    ranks = np.unique(np.rint(special.ndtr([-np.inf, *np.linspace(-4, 4, _KNOTS), np.inf]) * (x.shape[1] - 1)))
-    for row, own, some, out in zip(rows, x, ordered[:, ranks.astype(int)], found, strict=True):
-        if not law.discrete:
-            lower, upper = (bound[row] for bound in law.bounds())
-            knots = np.unique(some)
-            places, z = to_real(knots, lower, upper), scores(law.cdf(knots, row))
-            if len(knots) > _KNOTS / 4 and np.isfinite(places + z).all() and (np.diff(places) > 0).all():
-                doubt = np.abs(scipy.interpolate.CubicSpline(places[::2], z[::2])(places) - z) * np.exp(-z * z / 4)
-                if doubt.max() < _INTERPOLATION_ERROR / np.sqrt(len(own)):
-                    out[:] = special.ndtr(scipy.interpolate.CubicSpline(places, z)(to_real(own, lower, upper)))
-                    continue
-        values, inverse = np.unique(own, return_inverse=True)
-        out[:] = law.cdf(values, row)[inverse]
-    return found
+    return np.array(side_by_side(lambda pair: _interpolated_cdf(law, *pair), zip(x, rows, strict=True)))
+
+
+def _interpolated_cdf(law: Density, x: Array, row: Array) -> Array:
+    values, inverse = np.unique(x, return_inverse=True)
+    lower, upper = (bound[row] for bound in law.bounds())
+    places, z = to_real(values, lower, upper), np.full(len(values), np.nan)
+    knots = np.rint(special.ndtr([-np.inf, *np.linspace(-3.3, 3.3, _KNOTS), np.inf]) * (len(values) - 1)).astype(int)
+    knots = np.unique(knots)
+    z[knots] = scores(law.cdf(values[knots], row))
+    while not law.discrete and 8 < len(knots) < len(values) / 2:
+        if not (np.isfinite(places[knots] + z[knots]).all() and (np.diff(places[knots]) > 0).all()):
+            break
+        every_other = np.unique([*knots[::2], knots[-1]])
+        guess = scipy.interpolate.CubicSpline(places[every_other], z[every_other])(places[knots])
+        off = np.abs(guess - z[knots]) * np.exp(-(z[knots] ** 2) / 4) > _INTERPOLATION_ERROR / np.sqrt(len(x))
+        near = np.convolve(off, np.ones(4))[2:-2] > 0  # The gaps up to two knots away.
+        if not len(new := np.setdiff1d((knots[1:] + knots[:-1])[near] // 2, knots)):
+            return special.ndtr(scipy.interpolate.CubicSpline(places[knots], z[knots])(places))[inverse]
+        z[new], knots = scores(law.cdf(values[new], row)), np.union1d(knots, new)
+    return law.cdf(values, row)[inverse]
 
 
 def exact_checks(u: Array, exact: Solution, laws: Mapping[str, Density]) -> tuple[Checks, Array, Array]:

@@ -238,7 +238,7 @@ class Assembly:
             )
             live = code.write(f"icmp sgt {code.whole} {left}, {_lanes()}")
             values = [code.write(f"select {code.truth} {live}, {real} {x}, {real} {zero}") for x in values]
-        sums, phis = [], []
+        sums, phis = list[tuple[Write, str]](), []
         for write, value in zip(loop.writes, values, strict=True):
             if is_single(write.index):
                 sums.append((write, total := f"%{name}.sum{len(sums)}"))

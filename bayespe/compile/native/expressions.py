@@ -26,10 +26,10 @@ FIRST = range(1)
 def index_of(places: Array) -> Index:
     """The one form of these places, so that equal ones compare equal. A single place stands for any number of it."""
     places = places.ravel()
-    if len(places) > 1 and (step := int(places[1] - places[0])) * (len(places) - 1) == places[-1] - places[0]:
-        if (np.diff(places) == step).all():
-            return range(places[0], places[-1] + step, step) if step else range(places[0], places[0] + 1)
-    return range(places[0], places[0] + 1) if len(places) == 1 else places.astype(np.int64).tobytes()
+    first, last, step = int(places[0]), int(places[-1]), int(places[:2][-1] - places[0])
+    if step * (len(places) - 1) == last - first and (np.diff(places) == step).all():
+        return range(first, last + step, step) if step else range(first, first + 1)
+    return places.astype(np.int64).tobytes()
 
 
 def places_of(index: Index) -> Array:

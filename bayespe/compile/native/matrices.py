@@ -54,7 +54,7 @@ def fortran(tape: Tape, library: str, name: str, *args: Matrix | Buffer | str | 
     def passed(x: Matrix | Buffer | str | int | float) -> Buffer | Array:
         if isinstance(x, Matrix | Buffer):
             return x.buffer if isinstance(x, Matrix) else x
-        return np.array([x], {str: "S1", int: np.intc, float: float}[type(x)])
+        return np.array([x], {str: "S1", int: "intc", float: "float64"}[type(x)])
 
     tape.steps.append(Call(_address(library, name), list(map(passed, args))))
 
