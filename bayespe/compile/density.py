@@ -15,7 +15,10 @@ from bayespe.compile.native.machine import Native
 from bayespe.compile.unconstrained import Unconstrained
 from bayespe.graph.nodes import varying
 from bayespe.numbers import Array
+from bayespe.numerics.threads import side_by_side
 
+#: The array elements that make it worth handing some points to another thread.
+_SHARE = 10**7
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_uint64, *[ctypes.c_void_p] * 4)
 
 
@@ -52,7 +55,12 @@ class Compiled:
         self._watch()
         u = np.ascontiguousarray(u, float)
         value, slope = np.empty(len(u)), np.empty(u.shape)
-        self._call(u.size, u.ctypes.data, slope.ctypes.data, value.ctypes.data, self._plain[jacobian][0].ctypes.data)
+        table, step = self._plain[jacobian][0].ctypes.data, max(1, _SHARE // self.cost)
+
+        def evaluate(rows: slice) -> None:
+            self._call(u[rows].size, u[rows].ctypes.data, slope[rows].ctypes.data, value[rows].ctypes.data, table)
+
+        side_by_side(evaluate, (slice(start, start + step) for start in range(0, len(u), step)))
         lost = ~np.isfinite(value)
         value[lost], slope[lost] = -np.inf, np.nan
         return value, slope

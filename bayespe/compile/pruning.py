@@ -1,9 +1,11 @@
-"""Leaves out of a compiled density the checks that the data or the transforms have settled."""
+"""Leaves out of a density the checks that the data or the transforms have settled."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from bayespe.graph.evaluate import Evaluator
-from bayespe.graph.nodes import Node, is_number, uncovered
+from bayespe.graph.nodes import Node, is_number, uncovered, varying, with_args
 from bayespe.graph.signs import is_positive
 
 
@@ -19,6 +21,17 @@ class Pruner:
             self._simplest[node] = node if same is None else self.simplest(same)
         return self._simplest[node]
 
+    def rewritten(self, roots: Sequence[Node]) -> list[Node]:
+        """The nodes with all that is settled left out."""
+        new: dict[Node, Node] = {}
+        for node in varying(roots):
+            args = (node.args[0], *self.conditions(node)) if node.kind == "Check" else node.args
+            args, same = tuple(new.get(arg, arg) for arg in args), self.simplest(node)
+            new[node] = (
+                new.get(same, same) if same is not node else node if args == node.args else with_args(node, args)
+            )
+        return [new.get(root, root) for root in roots]
+
     def conditions(self, check: Node) -> list[Node]:
         """Those that could fail."""
         return [arg for arg in check.args[1:] if not self._sure(arg, True)]
@@ -27,6 +40,8 @@ class Pruner:
         args, shape = node.args, self.evaluate.shape
         if node.kind == "Check" and (node.dtype != "float64" or not self.conditions(node)):
             return args[0]
+        if node.kind == "neg" and args[0].kind == "neg":
+            return args[0].args[0]
         if node.kind == "switch":
             for kept, other, truth in ((args[1], args[2], True), (args[2], args[1], False)):
                 wall = args[0].free or is_number(other, -np.inf)

@@ -1,6 +1,7 @@
 """Runs graphs in NumPy, on a whole batch of parameter values at once and with nothing to compile."""
 
 from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ class Evaluator:
     def __init__(self, data: Values, point: Values) -> None:
         self.data, self.point = data, point
         self._known: dict[Node, Any] = {}
+        self._shapes: dict[Node, tuple[int, ...]] = {}
 
     def __call__(self, node: Node) -> Array:
         """The node's value, at ``point`` if it depends on a free variable."""
@@ -58,13 +60,34 @@ class Evaluator:
             raise Misfit(str(error).partition("\n")[0].strip()) from error
 
     def shape(self, node: Node) -> tuple[int, ...]:
-        return self(node).shape[:-1]
+        """What works element by element is not computed for it, as that is most of the work on a long table."""
+        shapes = self._shapes
+
+        def follows(step: Node) -> bool:
+            return bool(step.free) and (step.elementwise or step.kind == "Check") and step not in self._known
+
+        for step in walk([node], lambda step: step not in shapes and follows(step)) if node not in shapes else ():
+            if step not in shapes and not follows(step):
+                shapes[step] = self(step).shape[:-1]
+            elif step not in shapes:
+                shapes[step] = _broadcast({shapes[arg] for arg in step.args[: 1 if step.kind == "Check" else None]})
+        return shapes[node]
+
+    def size(self, node: Node) -> int:
+        return prod(self.shape(node))
 
     def extended(self, point: Values) -> "Evaluator":
         """An evaluator that knows further free variables, and all that this one has computed."""
         other = Evaluator(self.data, {**self.point, **point})
-        other._known = dict(self._known)
+        other._known, other._shapes = dict(self._known), dict(self._shapes)
         return other
+
+
+def _broadcast(shapes: set[tuple[int, ...]]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes.pop()
+    except ValueError:
+        raise Misfit(f"arrays of the shapes {' and '.join(map(str, sorted(shapes)))} do not broadcast") from None
 
 
 class Program:
@@ -92,7 +115,7 @@ class Program:
             )
             for node in steps
         ]
-        sizes = [int(np.prod(evaluator.shape(node))) for node in nodes if node.free] or [1]
+        sizes = [evaluator.size(node) for node in nodes if node.free] or [1]
         #: Array elements computed for one point.
         self.cost = sum(sizes) + sum(
             getattr(node.op, "cost", CALL_COST) for node in steps if not (node.elementwise or is_listed(node))

@@ -255,14 +255,14 @@ class Forms:
             )
         elif is_move(node):
             for arg, source in sources(self.evaluate, node):
-                yield from self.quadratic(arg, np.bincount(source + 1, weight, self.evaluate(arg).size + 1)[1:], scale)
+                yield from self.quadratic(arg, np.bincount(source + 1, weight, self.evaluate.size(arg) + 1)[1:], scale)
         else:
             factors = _factors(node, self.unknowns)
             unknown = [arg for arg in factors if self.unknowns(arg)]
             known = [arg for arg in factors if arg.free and arg not in unknown]
             numbers = np.prod([flat(arg) for arg in factors if not arg.free], axis=0)
             known += [] if scale is None else [apply(lambda s: s.sum().dimshuffle(["x"] * node.ndim), scale)]
-            if len(unknown) == 1 and unknown[0] is not node and all(self.evaluate(x).size == 1 for x in known):
+            if len(unknown) == 1 and unknown[0] is not node and all(self.evaluate.size(x) == 1 for x in known):
                 yield from below(unknown[0], numbers, apply(pt.mul, *known, 1.0) if known else None)
             elif len(unknown) > 2:
                 raise NotALayer(min(map(self.unknowns, unknown), key=self._count))

@@ -63,7 +63,7 @@ class GaussianLayer(Layer):
         self._terms = list(map(self._standard, terms))
         first = dict(zip(names, ends.tolist(), strict=False))
         self.forms = Forms(spec.evaluate, Linker(spec.evaluate, problem.support.positive), first)
-        parts = [part for term in self._terms for part in self.forms.quadratic(term, np.ones(spec.evaluate(term).size))]
+        parts = [part for term in self._terms for part in self.forms.quadratic(term, np.ones(spec.evaluate.size(term)))]
         self._products = [part for part in parts if isinstance(part, tuple)]
         rest = [part for part in parts if isinstance(part, Node)]
         self._rest = apply(pt.add, self.size * np.log(2 * np.pi) / 2, 0.0, *rest)

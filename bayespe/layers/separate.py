@@ -7,6 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 from scipy import sparse
 
+from bayespe.compile.pruning import Pruner
 from bayespe.graph.importer import apply
 from bayespe.graph.nodes import Node, constant
 from bayespe.laws.joint import Points
@@ -74,7 +75,7 @@ class Separate(Layer):
             self.constant = constant(0.0)
         else:
             self.terms, self.constant = terms_of(spec, names[0], self.factors)
-        self._program = spec.program([node for node, _ in self.terms])
+        self._program = spec.program(Pruner(spec.evaluate).rewritten([node for node, _ in self.terms]))
         self.cost = self._program.cost
 
     @cached_property

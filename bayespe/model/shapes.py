@@ -20,7 +20,7 @@ def misfit(spec: Spec) -> str | None:
                     return f"{name} has data of shape {own}, but its parameters have shape {shape}. {_REMEDY}"
         for key, node in spec.deterministics.items():
             name = f"'{key}'"
-            evaluate(node)
+            evaluate.shape(node)
     except Misfit as error:
         return f"The shapes or indices of {name} do not fit together ({error}). {_REMEDY}"
     return None

@@ -64,7 +64,7 @@ class Spec:
         return self.evaluate.shape(self.node(name))
 
     def size(self, name: str) -> int:
-        return int(np.prod(self.shape(name)))
+        return self.evaluate.size(self.node(name))
 
     def program(self, outputs: Sequence[Node]) -> Program:
         return Program(outputs, self.evaluate)

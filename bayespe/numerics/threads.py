@@ -52,9 +52,9 @@ def in_parts(rows: Array, size: int) -> list[Array]:
 
 def side_by_side[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """``map``. The items are made in this thread, a few at a time. The first runs alone, and so fills any caches."""
-    rest, threads = iter(items), min(available_cores(), _MOST_THREADS)
+    rest = iter(items)
     found, ahead = list(map(function, islice(rest, 1))), list(islice(rest, 2))
-    if len(ahead) < 2 or threads == 1:
+    if len(ahead) < 2 or (threads := min(available_cores(), _MOST_THREADS)) == 1:
         return found + list(map(function, chain(ahead, rest)))
     with single_blas(), ThreadPoolExecutor(threads) as pool:
         for batch in batched(chain(ahead, rest), 4 * threads):

@@ -24,8 +24,6 @@ _RETRY_BUDGET = 3
 _STEP_COST, _SETUP_COST = 1000, 5 * 10**7
 #: A run over more array elements takes seconds. One that is well within the limits of trust is then not repeated.
 _COSTLY = 10**9
-#: Up to this many coordinates, the curvature at the mode is frame enough.
-_FEW = 12
 _PILOT_DRAWS = 150
 #: A pilot whose worst coordinate has fewer effective draws for each draw has its layers measured again.
 _EFFICIENT = 0.5
@@ -96,7 +94,7 @@ class Attempts:
     def _piloted(self) -> bool:
         """A short run shows the posterior's shape far better than its mode does. Whether there was one that served."""
         start, density = self.start, self.form.density
-        if start.multimodal or (density.dim <= _FEW and start.fitted):
+        if start.multimodal:
             return False
         trace = self._trace(Tuning(tune=100), _PILOT_DRAWS, "Tuning")
         u = np.moveaxis(trace.u, 2, 0)

@@ -19,6 +19,8 @@ from bayespe.solvers.solution import Solution
 
 #: The most numbers that a trace may hold: draws times chains times parameters.
 LARGEST_TRACE = 5 * 10**8
+#: With more coordinates, the curvature at a hierarchy's mode is a poor frame.
+_FEW = 12
 
 
 def sample(exact: Solution, request: Request, *, persist: bool = True) -> Draws:
@@ -52,7 +54,8 @@ def _by_nuts(exact: Solution, form: Form, request: Request, rng: np.random.Gener
     with form.density.watched(request.require_time):
         start = find_start(form.density, rng, _hints(exact, form), exact.laws)
     matters = bool(exact.unsolved) and persist
-    return Attempts(form, start, request, rng).best(2 if matters else 1, persist=persist, pilot=matters)
+    rough = not start.fitted or (form.density.dim > _FEW and bool(exact.hierarchical))
+    return Attempts(form, start, request, rng).best(2 if matters else 1, persist=persist, pilot=matters and rough)
 
 
 def _hints(exact: Solution, form: Form) -> Array | None:

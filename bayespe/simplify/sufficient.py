@@ -67,7 +67,7 @@ def _agree(problem: Problem, factor: Factor, terms: Sequence[Node]) -> bool:
     spec, point = problem.spec, problem.scattered(1)
     with np.errstate(invalid="ignore"):
         own, short = (
-            np.hstack([total([spec.evaluate(x) for x in nodes])[0].sum(), spec.run(nodes, point, total)[0].sum()])
+            np.array([spec.run(nodes, at, total)[0].sum() for at in ({}, point)])
             for nodes in ([factor.logp], terms)
         )
         if not np.isfinite(own).all():  # The statistics know nothing of checks, such as that shares sum to one.
@@ -76,9 +76,9 @@ def _agree(problem: Problem, factor: Factor, terms: Sequence[Node]) -> bool:
 
 
 def _require_small(spec: Spec, factor: Factor, atoms: Sequence[Node]) -> None:
-    rows = spec.evaluate(factor.logp)[..., 0].size
+    rows = spec.evaluate.size(factor.logp)
     for atom in atoms:
-        size = np.prod(spec.evaluate.shape(atom))
+        size = spec.evaluate.size(atom)
         if atom.kind != "Free" and size > 1 and size >= rows:
             raise NotConjugate("each row has an argument of its own")
 

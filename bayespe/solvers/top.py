@@ -37,6 +37,10 @@ _STEEP = 25
 _SLIGHT_SHEAR = 0.15
 
 
+#: Distances and log densities along one tail, and its points with their weights.
+type _Tail = tuple[Array, Array, tuple[Array, Array]]
+
+
 class Top:
     @np.errstate(all="ignore")  # The searches try points that overflow.
     def __init__(self, density: GroupDensity) -> None:
@@ -229,7 +233,7 @@ class _Marginal:
         self.error = float(np.abs(np.cumsum(np.exp(self._spline(fine)) - np.exp(other(fine)))).max() / 4)
         self.ends = self._u(places[[0, -1]])
         self._hints = self._u(places[np.argsort(-logs)[:9]])
-        tails = [self._tail(side, place) for side, place in zip((-1, 1), places[[0, -1]], strict=True)]
+        tails = self._measured_tails(places[[0, -1]])
         self._tails, self.far = [tail[:2] for tail in tails], [tail[2] for tail in tails]
         self._curved = [scipy.interpolate.PchipInterpolator(*tail) for tail in self._tails]
         self.table = tabulate(self.line, 1e-8)
@@ -259,14 +263,24 @@ class _Marginal:
         end, centre = self.ends[(side + 1) // 2], self.lattice.centre[0]
         return end + side * distance if np.isfinite(self.bounds).any() else centre + (end - centre) * np.exp(distance)
 
-    def _tail(self, side: int, place: int) -> tuple[Array, Array, tuple[Array, Array]]:
-        """Distances and log densities along one tail, and its points with their weights."""
+    def _measured_tails(self, places: Array) -> list[_Tail]:
+        """The climbs of both go as one, since they are few and each step has its overhead."""
+        sides = [self._probes(side, place) for side, place in zip((-1, 1), places, strict=True)]
+        u, moves = (np.concatenate([side[k] for side in sides]) for k in (2, 3))
+        if not len(u):
+            return [side[0] for side in sides]
+        found = self.top.peaks(self.number, self.lattice, 0, u, moves)
+        parts = found[np.arange(len(sides[0][1]))], found[np.arange(len(sides[0][1]), len(u))]
+        return [self._tail(sign, *side[:2], part) for sign, side, part in zip((-1, 1), sides, parts, strict=True)]
+
+    def _probes(self, side: int, place: int) -> tuple[_Tail, Array, Array, Array]:
+        """The tail if it runs straight on; and the distances at which to measure it, with starts for ``peaks``."""
         lattice, inner = self.lattice, self._u(np.array([place - side]))
         before, last = self._body(np.append(inner, self.ends[(side + 1) // 2]))
         slope = (before - last) / self._beyond(side, inner)[0]
         straight = _PROBES[[0, -1]], last + slope * _PROBES[[0, -1]], (np.zeros((0, 0)), np.zeros(0))
         if slope < -_STEEP and self._spline(place) < _MARGIN - _DEPTH + 2:
-            return straight
+            return straight, np.zeros(0), *np.zeros((2, 0, len(lattice.centre)))
         gap = min(self._beyond(side, self._u(np.array([place + side])))[0], 1)
         own, probes = (
             np.flatnonzero(lattice.index[:, 0] == place),
@@ -276,7 +290,10 @@ class _Marginal:
         along = self._outward(side, probes)
         moves = np.outer(along - u[:, 0], lattice.frame[:, 0] / lattice.frame[0, 0])
         u[:, 0] = along
-        found = self.top.peaks(self.number, lattice, 0, u, moves)
+        return straight, probes, u, moves
+
+    def _tail(self, side: int, straight: _Tail, probes: Array, found: Maxima) -> _Tail:
+        lattice, last, along = self.lattice, straight[1][0], self._outward(side, probes)
         u, logs, kept = (
             found.u,
             found.value + np.linalg.slogdet(found.frame)[1],

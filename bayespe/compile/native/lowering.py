@@ -53,15 +53,12 @@ type Stored = tuple[Buffer, Array | None]
 
 class Lowering:
     def __init__(self, tape: Tape, evaluate: Evaluator, leaves: Mapping[Node, Stored]) -> None:
-        self.tape, self.evaluate, self.shape = tape, evaluate, evaluate.shape
+        self.tape, self.evaluate, self.shape, self.size = tape, evaluate, evaluate.shape, evaluate.size
         self._pruner, self._algebra = Pruner(evaluate), Algebra(tape)
         self._stored = dict(leaves)
         self._parts: dict[tuple[Node, Index], Expr] = {}
         self._recurrences: dict[tuple[Any, tuple[Node, ...]], list[Buffer]] = {}
         self._asked = Counter[Node]()
-
-    def size(self, node: Node) -> int:
-        return prod(self.shape(node))
 
     def whole(self, node: Node) -> Expr:
         return self.part(node, range(self.size(node)))
