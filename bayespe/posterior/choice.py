@@ -10,7 +10,7 @@ import xarray as xr
 from bayespe.errors import InputError
 from bayespe.estimates.quantity import Quantity, count_of
 from bayespe.estimates.source import Source
-from bayespe.labels import Layout, dataset
+from bayespe.labels import Layout, dataset, with_error
 from bayespe.laws.joint import Points
 from bayespe.numbers import Array, Numbers
 
@@ -42,13 +42,12 @@ class Decision:
         actions = self.expected_loss[self.expected_loss.dims[0]].to_index()
         if isinstance(self.best, str):
             rows = [
-                f"  {name}: {value:.6g} ± {error:.1g}"
+                f"  {name}: {with_error(value, error)}"
                 for name, value, error in zip(actions, self.expected_loss.values, self.error.values, strict=True)
             ]
             verdict = f"Best: {self.best or 'none'}" + (" (too close to call)" if self.too_close else "")
-            return "\n".join(
-                [verdict, "Expected loss:", *rows, f"Value of perfect information: {self.value_of_information:.6g}"]
-            )
+            worth = with_error(float(self.value_of_information), float(self.value_of_information_error))
+            return "\n".join([verdict, "Expected loss:", *rows, f"Value of perfect information: {worth}"])
         counts = ", ".join(f"{name}: {int((self.best == str(name)).sum())}" for name in actions)
         best = self.best.to_series()
         table = pd.DataFrame(self.expected_loss.values.reshape(len(actions), -1).T, best.index, actions)
