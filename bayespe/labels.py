@@ -235,7 +235,7 @@ def with_error(value: float, error: float, width: float = np.nan) -> str:
     """A number as people write it: 0.934182, 6460 ± 10, (3.54 ± 0.02)e-8.
 
     It has six digits. If the error reaches them it is shown, and both end at its first digit. Beside a ``width``, such
-    as an sd, the number ends at the width's third digit, or at its second if that hides an error of at most 1 there.
+    as an sd, the number ends at the width's third digit, or at its second if that hides an error of about 1 there.
     """
     if not np.isfinite(value):
         return str(value)
@@ -247,7 +247,7 @@ def with_error(value: float, error: float, width: float = np.nan) -> str:
     if has_width:
         finest = _power(min(width, abs(value)) if abs(value) > 1e3 * error else width) - 2
         places = [min(place, whole) for place in range(max(finest, lead - 14), _power(width))]
-        last = next((place for place in places if error <= 10.0**place), None)
+        last = next((place for place in places if error < 1.5 * 10.0**place), None)
     else:
         last = min(lead - 5, whole) if error <= 10.0 ** min(lead - 5, whole) / 2 else None
     doubtful = last is None

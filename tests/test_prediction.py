@@ -94,6 +94,7 @@ def test_new_groups_come_from_their_population(form, size, extend):
     assert size or list(new.mean()["a"].site) == list("abcdef")
 
 
+@pytest.mark.slow
 def test_new_groups_from_given_draws_and_in_a_file(tmp_path):
     with pm.Model(coords=COORDS) as model:
         sites()
@@ -318,6 +319,7 @@ def penalised():
         (penalised, "Potential 'soft'"),
     ],
 )
+@pytest.mark.slow
 def test_what_does_not_say_how_new_elements_follow_is_refused(effects, message):
     with pm.Model(coords=COORDS) as model:
         pm.Normal("y", effects()[SITE], 0.5, observed=Y)

@@ -37,7 +37,6 @@ _MARKS = {
     "median": ("median", COLOURS[3], ":", "|"),
 }
 _MOST_PANELS, _MOST_ROWS, _LARGEST = 12, 40, 5000
-_ENDS = np.array([5e-4, 1 - 5e-4])
 _TIME = re.compile(r"t|(time|date|step|period|year|quarter|month|week|day|hour)s?", re.IGNORECASE)
 _ZERO = np.zeros((), int)
 
@@ -55,7 +54,10 @@ def plot_posterior(fit: Fit, quantities: Mapping[str, Quantity] | None, potentia
         small = [name for name in plan.names if source.quantities[name].layout.size <= _LARGEST]
         quantities = {name: source.quantities[name] for name in small or plan.names[:1]}
     names = list(quantities)[:_MOST_PANELS]
-    times = {name: _times(quantities[name].layout, name in plan.new) for name in names}
+    times = {
+        name: _times(quantities[name].layout, source.estimate("median", quantities[name]).value, name in plan.new)
+        for name in names
+    }
     rows = [min(quantities[name].layout.size, _MOST_ROWS) if times[name] is None else 1 for name in names]
     figure, axes = panels(len(names), [max(3.2, 0.17 * count) for count in rows])
     for name, panel in zip(names, axes, strict=True):
@@ -68,7 +70,7 @@ def plot_posterior(fit: Fit, quantities: Mapping[str, Quantity] | None, potentia
         elif (along := times[name]) is not None:
             _band(panel, along, source.law(quantity), median, new)
             panel.set(xlabel=literal(quantity.layout.dims[0]) * bool(quantity.layout.coords), ylabel=literal(name))
-        elif quantity.layout.size == 1 and not quantity.discrete and not np.ptp(source.law(quantity).spread(_ENDS)):
+        elif quantity.layout.size == 1 and source.estimate("sd", quantity).value[0] == 0:
             panel.text(0.5, 0.5, f"always {median[0]:g}", ha="center", transform=panel.transAxes)
         else:
             if own and name in plan.angles:
@@ -103,14 +105,16 @@ def _chains(panel: Any, fit: Fit, name: str, quantity: Quantity) -> None:
     panel.set_title("withheld" + f": R-hat {r_hat[worst]:.2f}" * bool(r_hat[worst] > 0), fontsize="small")
 
 
-def _times(layout: Layout, is_extended: bool) -> Any:
+def _times(layout: Layout, median: Array, is_extended: bool) -> Any:
     """The axis of a long vector that runs along dates, or along numbers under a name that means time."""
     if len(layout.shape) != 1 or layout.size <= MOST_ROWS:
         return None
     labels = pd.Index(as_coordinate(layout.coords.get(layout.dims[0], np.arange(layout.size))))
     labels = labels.to_timestamp() if isinstance(labels, pd.PeriodIndex) else labels
     dated = labels.inferred_type in ("datetime64", "datetime", "date")
-    counted = labels.dtype.kind in "iuf" and (is_extended or _TIME.fullmatch(layout.dims[0]))
+    # Of what was extended, a series differs from groups in that neighbours are alike.
+    is_forecast = is_extended and np.var(np.diff(median)) < np.var(median)
+    counted = labels.dtype.kind in "iuf" and (is_forecast or _TIME.fullmatch(layout.dims[0]))
     return labels if (dated or counted) and labels.is_monotonic_increasing else None
 
 
@@ -149,7 +153,7 @@ def _smoothed(values: Array, x: Array, discrete: bool) -> Array:
 def _curves(
     panel: Any, fit: Fit, model_prior: Spec | None, quantity: Quantity, law: Law, marks: Mapping[str, Array]
 ) -> None:
-    (low, high), centre, scale = law.spread(_ENDS)[0], law.centre()[0], law.scale()[0]
+    (low, high), centre, scale = law.spread(np.array([5e-4, 1 - 5e-4]))[0], law.centre()[0], law.scale()[0]
     low, high = max(low, centre - 8 * scale), min(high, centre + 8 * scale)
     low, high = low - 0.3 * (high - low), high + 0.3 * (high - low)
     if isinstance(law, Density):

@@ -9,6 +9,9 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
+from bayespe.labels import with_error
+
+_MOST_ROWS = 2000
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #1a1a1a }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: .5rem 0 }
@@ -26,17 +29,29 @@ def _picture(figure: Any, description: str) -> str:
     return f'<img alt="{description}" src="data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
 
 
+def _every_element(summary: Any) -> str:
+    """The printout gives a long vector one line, and a reader of the page cannot ask for more."""
+    shown = summary.head(_MOST_ROWS)
+    cells = {
+        title: list(map(with_error, shown[title], shown[f"{title}_error"]))
+        for title in ("map", "mean", "median", "sd", "lower", "upper")
+    }
+    table = shown.assign(**cells)[[*cells, "status"]].rename(columns={"lower": "2.5%", "upper": "97.5%"})
+    title = "Every element" if len(summary) <= _MOST_ROWS else f"The first {_MOST_ROWS} of {len(summary)} elements"
+    return f"<details><summary>{title}, with errors</summary>{table.to_html(border=0)}</details>"
+
+
 def page(title: str, model: str, posterior: Any, seed: int | None, notes: Sequence[str]) -> str:
     parts = [
         f"<h1>{escape(title)}</h1>",
         *(f"<p>{escape(note)}</p>" for note in notes),
-        "<h2>Model</h2>",
-        f"<pre>{escape(model)}</pre>",
+        *["<h2>Model</h2>", f"<pre>{escape(model)}</pre>"] * bool(model),
     ]
     parts += [
         "<h2>Estimates</h2>",
         posterior._repr_html_(),
         _picture(posterior.plot(), "Prior, likelihood and posterior"),
+        _every_element(posterior.summary()),
     ]
     if (validation := posterior.validation) is not None:
         table = validation.table.head(100).to_html(border=0, float_format="{:.5g}".format)

@@ -68,7 +68,7 @@ def design(old: Spec, data: Mapping[str, Any], extend: Any, points: Points) -> D
     try:
         grown = [name for name in new.parameters if name not in latent and _has_grown(old, new, name)]
     except Misfit as error:
-        raise InputError(f"The free variables do not fit the new data ({error}). {_REMEDY}") from None
+        raise InputError(f"The free variables do not fit the new data ({error}). {_remedy(old)}") from None
     new = _predicted(old, new, set(arrays), {*latent, *grown}, held, as_inputs(old, data), notes)
     new = continued(old, new, {*grown, *(wanted.shapes.keys() & sources.keys())})
     if grown or wanted.shapes:
@@ -81,10 +81,18 @@ def design(old: Spec, data: Mapping[str, Any], extend: Any, points: Points) -> D
     return Design(spec=new, latent=latent, grown=grown, growth=growth | set(wanted.dims.values()), notes=notes)
 
 
-_REMEDY = (
-    "Arrays that change in length must be pm.Data and be given, and variables that do must have a dim in extend= or be "
-    "named there."
-)
+def _remedy(old: Spec, factor: Factor | None = None) -> str:
+    """For arrays that do not fit together."""
+    for name in (name for name in old.deterministics if f"{name}_unobserved" in (old.origin or old).parameters):
+        return (
+            f"'{name}' was declared with missing values, which fixes its rows. Declare it with any numbers in their "
+            f"place, and fit it with data={{'{name}': values}}, where NaN may stand."
+        )
+    if factor and series_axis(factor) and factor.logp.ndim == 0:
+        return (
+            f"To continue it, give the old rows followed by the new, and their number as extend={{'{factor.name}': n}}."
+        )
+    return "Give every covariate. Arrays that change in length must be pm.Data, and variables that do must be extended."
 
 
 def _equal(x: Array, y: Array) -> bool:
@@ -218,22 +226,24 @@ def _check_indices(old: Spec, new: Spec, arrays: Collection[str]) -> None:
                 length, values = evaluate.shape(node.args[0])[axis], evaluate(index)
                 least = -length if any((old.data[key] < 0).any() for key in keys) else 0
                 if (bad := values[(values >= length) | (values < least)]).size:
-                    name, how = _how_to_extend(old, node.args[0].free, axis, length)
+                    name, how = _how_to_extend(old, node.args[0].free, length)
                     raise InputError(
                         f"The data '{min(keys)}' point to element {bad[0]} of '{name}', which has 0 to {length - 1}. "
                         f"For a new group or a later time, add it with extend={{{how}}}; its index is then {length}."
                     )
 
 
-def _how_to_extend(old: Spec, free: frozenset[str], axis: int, length: int) -> tuple[str, str]:
-    """A variable of this length that these make, and the entry of ``extend`` for it."""
+def _how_to_extend(old: Spec, free: frozenset[str], length: int) -> tuple[str, str]:
+    """The variable nearest to this length that these make, and the entry of ``extend`` for it."""
     names = [name for name in (*old.deterministics, *old.parameters) if old.node(name).free == free]
     names += [name for name in old.parameters if name in free]
+    length = min((n for name in names for n in old.shape(name)), key=lambda n: abs(n - length), default=length)
     for name in names:
         for dim, size in zip(old.dims.get(name, ()), old.shape(name), strict=False):
-            if dim and size <= length and (size == length or old.shape(name)[axis : axis + 1] == (size,)):
-                return name, f"'{dim}': ['new']" if dim in old.coords else f"'{dim}': 1"
-    name = min(names, key=lambda name: min((abs(n - length) for n in old.shape(name)), default=length))
+            if dim and size == length:
+                labels = tuple(old.coords.get(dim, ()))
+                return name, f"'{dim}': ['new']" if labels != tuple(range(len(labels))) else f"'{dim}': 1"
+    name = next((name for name in names if length in old.shape(name)), names[0])
     return name, f"'{name}': 1"
 
 
@@ -260,7 +270,7 @@ def _predicted(
             own = next(own for own in new.observed if own.name == factor.name)
             problem = misfit(replace(new, factors=(own,), deterministics={}))
         except Misfit as error:
-            problem = f"The new data do not fit together in '{factor.name}' ({error}). Give every covariate. {_REMEDY}"
+            problem = f"The new data do not fit together in '{factor.name}' ({error}). {_remedy(old, factor)}"
         if problem and (not drawn or factor.logp.data.intersection(given)):
             raise InputError(problem)
         left_out += [factor.name] * bool(problem)
@@ -284,7 +294,7 @@ def _predicted(
             except Misfit:
                 left_out.append(name)
     if left_out:
-        notes.append(f"Left out, as they use arrays that kept their old length: {', '.join(left_out)}. {_REMEDY}")
+        notes.append(f"Left out, as they use arrays that kept their old length: {', '.join(left_out)}. {_remedy(old)}")
     return replace(new, factors=factors, deterministics=deterministics)
 
 

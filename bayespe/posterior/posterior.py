@@ -327,6 +327,8 @@ class Posterior:
         """
         if not callable(event) and not isinstance(event, Mapping):
             raise refusal("event", "a function of variables that returns True or False, or a dict of them", event)
+        if isinstance(event, Mapping):
+            labelled("event", event, "a function, or a dict of at least one label mapped to a function")
         quantities = {label: as_event(label, quantity) for label, quantity in self._select(event).items()}
         for quantity in quantities.values():  # Whatever route answers, some draws must show that it is an event.
             quantity.compute(self._source.draws(64, np.random.default_rng(0), quantity.needs))

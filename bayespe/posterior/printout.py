@@ -74,8 +74,8 @@ def printout(fit: Fit) -> Printout:
             rows += _rows(name, quantity, found, places)
     remarks = _described(fit)
     if any((x.error > 1e-3 * _width(found)).any() for found in shown.values() if "sd" in found for x in found.values()):
-        remarks.append("Errors that are not shown are at most 1 in the last digit.")
-    remarks += ["summary() has every element."] * shortened
+        remarks.append("Errors that are not shown are at most about 1 in the last digit.")
+    remarks += ["Every element is in summary(), or in --csv on the command line."] * shortened
     if source.marginal_map and any(np.isfinite(x["map"].value).any() for x in shown.values() if "map" in x):
         remarks.append("map is each element's own mode, not the joint one.")
     if plan.angles:
@@ -125,6 +125,8 @@ def _width(found: Mapping[str, Numbers]) -> Array:
 def _rows(name: str, quantity: Quantity, found: Mapping[str, Numbers], places: list[int]) -> list[list[str]]:
     if all(x.has(Status.UNRELIABLE).all() for x in found.values()):
         return [[name, "withheld"]]
+    if quantity.layout.size == 1 and found["sd"].value[0] == 0 < found["sd"].error[0]:
+        return [[name, f"{with_error(found['median'].value[0], 0)} in every draw"]]
     labels, width = quantity.layout.labels(name), _width(found)
     # What is fixed among other elements was observed, or is the diagonal of a correlation matrix.
     places = [i for i in places if quantity.discrete or found["sd"].value[i] != 0] or places
