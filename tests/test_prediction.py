@@ -228,6 +228,24 @@ def test_an_observed_series_goes_on_from_its_data(kind):
     assert_normal(new, "y", *conditioned(covariance, 0, mean))
 
 
+@pytest.mark.slow
+def test_a_forecast_from_sampled_draws_has_the_moments_that_they_imply():
+    with pm.Model(coords=COORDS) as model:
+        drift, step = pm.Normal("drift", 0, 0.3), pm.Gamma("step", 10, 30)
+        level = pm.GaussianRandomWalk("level", drift, step, init_dist=FIRST, dims="time")
+        pm.Poisson("y", pt.exp(level), observed=np.rint(5 * Y), dims="time")
+    post = bpe.fit(model, seed=1)
+    implied = {
+        "mean": lambda level, drift: level[-1] + 3 * drift,
+        "square": lambda level, drift, step: (level[-1] + 3 * drift) ** 2 + 3 * step**2,
+    }
+    drawn = {"mean": lambda level: level[-1], "square": lambda level: level[-1] ** 2}
+    want = post.estimate(bpe.losses.Squared(), implied)
+    found = post.predictive(extend={"time": LATER}).estimate(bpe.losses.Squared(), drawn)
+    assert found.route["mean"] == "draws"
+    assert (abs(found.value - want.value) < 5 * np.hypot(found.error, want.error)).to_array().all()
+
+
 def test_a_new_group_and_later_times_together():
     def declare():
         pm.Normal("y", walk(dims=("term", "time"))[0], 0.5, observed=Y)

@@ -224,7 +224,7 @@ def _check_indices(old: Spec, new: Spec, arrays: Collection[str]) -> None:
                 continue
             with suppress(Misfit):
                 length, values = evaluate.shape(node.args[0])[axis], evaluate(index)
-                least = -length if any((old.data[key] < 0).any() for key in keys) else 0
+                least = -length if (old.evaluate(index) < 0).any() else 0
                 if (bad := values[(values >= length) | (values < least)]).size:
                     name, how = _how_to_extend(old, node.args[0].free, length)
                     raise InputError(
