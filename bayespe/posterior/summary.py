@@ -73,7 +73,8 @@ def chains_of(fit: Fit, quantity: Quantity) -> Array | None:
     if fit.draws is not None:
         return fit.draws.by_chain(quantity.compute(fit.draws.points))
     saved, layouts = fit.source.stored_tree["posterior"], {n: q.layout for n, q in fit.source.quantities.items()}
-    if not all(name_in_draws(name, layouts) in saved for name in quantity.needs):
+    whole = (saved.sizes.get("chain"), saved.sizes.get("draw")) == fit.shape
+    if not (whole and all(name_in_draws(name, layouts) in saved for name in quantity.needs)):
         return None
     count = fit.shape[0] * fit.shape[1]
     points = {name: saved[name_in_draws(name, layouts)].values.reshape(count, -1).T for name in quantity.needs}
