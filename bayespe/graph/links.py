@@ -66,7 +66,7 @@ class Link:
         """Rearrange the elements."""
 
         def full(part: Array) -> Array:
-            return _compact(move(np.broadcast_to(part, (*self.shape, part.shape[-1]))))
+            return compact(move(np.broadcast_to(part, (*self.shape, part.shape[-1]))))
 
         shape = move(np.broadcast_to(False, (*self.shape, 1))).shape[:-1]
         terms = tuple(Term(term.atom, full(term.index), full(term.coef)) for term in self.terms)
@@ -82,7 +82,7 @@ class Link:
         return _total([part * matrix[..., i, :] for i, part in enumerate(self.slices(-1))])
 
 
-def _compact(array: Array) -> Array:
+def compact(array: Array) -> Array:
     """Undo broadcasting, so that a scalar stays one number however many rows it meets."""
     return array[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in array.strides)]
 

@@ -13,6 +13,7 @@ from bayespe.laws.density import Density
 from bayespe.laws.draws import Chains
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.line import Line, from_real, to_real
+from bayespe.numerics.threads import side_by_side
 
 #: Where a mode is sought, in sds. A pole that is narrower than these steps holds too little to count.
 _SCAN = np.array([-12, -6, -3, -2, -1.2, -0.6, 0, 0.6, 1.2, 2, 3, 6, 12])
@@ -41,9 +42,10 @@ class Blend(Density):
     def _mixed(self, values: Callable[[Array, Array], Array], x: Array, element: Array, weights: Array) -> Array:
         x, element = np.broadcast_arrays(np.asarray(x, float), element)
         flat, own, step = x.ravel(), element.ravel(), max(1, 2**16 // len(self.weights))
-        parts = [
-            np.nan_to_num(values(flat[i : i + step], own[i : i + step])) @ weights for i in range(0, x.size or 1, step)
-        ]
+        parts = side_by_side(
+            lambda i: np.nan_to_num(values(flat[i : i + step], own[i : i + step])) @ weights,
+            range(0, x.size or 1, step),
+        )
         return np.concatenate(parts).reshape(x.shape + weights.shape[1:])
 
     def cdf(self, x: Array, element: Array) -> Array:

@@ -34,7 +34,7 @@ class ByFormula(Conditionals):
 
     def __init__(self, family: NamedDensity, points: int) -> None:
         self.family, self.parameters = family, [values.reshape(-1, points) for values in family.at()]
-        self.mean, self.sd = (found.value.reshape(-1, points) for found in (family.mean(), family.sd()))
+        self.mean, self.sd = (x.reshape(-1, points) for x in family.moments())
         self.lower, self.upper = (bound[::points] for bound in family.bounds())
 
     @np.errstate(all="ignore")  # Far in a tail, or for an element that is fixed.

@@ -64,6 +64,10 @@ class NamedDensity(Density):
         with np.errstate(all="ignore"):
             return formula(*x, *self.at(element))
 
+    def moments(self) -> tuple[Array, Array]:
+        """The mean and the sd as plain arrays."""
+        return self._formula(self._mean), self._formula(self._sd)
+
     def mean(self) -> Numbers:
         return _exact(self._formula(self._mean))
 

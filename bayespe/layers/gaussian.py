@@ -26,6 +26,7 @@ from bayespe.layers.layer import Layer, NotALayer, count_of
 from bayespe.model.problem import Problem
 from bayespe.model.records import Factor
 from bayespe.numbers import Array
+from bayespe.numerics.threads import side_by_side
 
 #: The most multiplications in one factorisation: those of some 500 unknowns that all meet.
 MOST_UPDATES = 2.5e7
@@ -68,7 +69,7 @@ class GaussianLayer(Layer):
         rest = [part for part in parts if isinstance(part, Node)]
         self._rest = apply(pt.add, self.size * np.log(2 * np.pi) / 2, 0.0, *rest)
         self._outputs = self._affine_outputs()
-        self._centre = np.zeros(self.size)
+        self._centre, self._adders = np.zeros(self.size), dict[Node, sparse.csr_array]()
         self._prepare(problem.scattered(3))
 
     def _standard(self, node: Node) -> Node:
@@ -120,7 +121,7 @@ class GaussianLayer(Layer):
         self._use(gram)
         self._confirm(points)
         # Sums of squares about a rough fit keep their digits for data far from zero.
-        rough = self._solve(self._feature_rows(points), np.zeros((3, self.size)))[0]
+        rough = self._solve(self._feature_rows(points), 0.0)[0]
         self._centre = next((z[:-1] for z in rough if np.isfinite(z).all()), self._centre)
         for form in (form for pair in self._products for form in pair):
             offsets = form.feature[form.column < 0]
@@ -186,7 +187,11 @@ class GaussianLayer(Layer):
     def _value(self, node: Node, features: Array, z: Array, exponential: bool = True) -> Array:
         """An output, with a column for each row of features and of unknowns."""
         form, positive = self._outputs[node]
-        adder = sparse.csr_array((form.coef, (form.row, np.arange(len(form.row)))), (form.size, len(form.row)))
+        if node not in self._adders:
+            self._adders[node] = sparse.csr_array(
+                (form.coef, (form.row, np.arange(len(form.row)))), (form.size, len(form.row))
+            )
+        adder = self._adders[node]
         step = max(1, 2**22 // max(len(form.row), 1))
         parts = [
             adder @ (features[i : i + step, self._renumbered[form.feature]] * z[i : i + step, form.column]).T
@@ -194,16 +199,22 @@ class GaussianLayer(Layer):
         ]
         return np.exp(np.hstack(parts)) if positive and exponential else np.hstack(parts)
 
-    def _solve(self, features: Array, noise: Array, node: Node | None = None) -> tuple[Array, Array]:
-        """The unknowns and the constant, in a row for each point; and the variances of an output."""
+    def _solve(
+        self, features: Array, noise: Array | float, pairs: tuple[Array, Array, int] | None = None
+    ) -> tuple[Array, Array]:
+        """The unknowns and the constant, in a row for each point; and the variances of an output with these terms."""
         from bayespe.numerics.elimination import solve
 
-        a, b = self._pairs[node] if node else (Form.of(0, 0, 0, 0.0),) * 2
-        places = self.pattern.place(a.column, b.column) if node else a.row
-        pairs = np.stack([a.row, places, self._renumbered[a.feature], self._renumbered[b.feature]], axis=1)
-        z, variances = np.ascontiguousarray(np.c_[noise, np.ones(len(noise))]), np.zeros((len(noise), a.size))
-        solve(features, self._system, z, pairs, a.coef * b.coef, variances)
-        return z[:, self.pattern.rank] + np.append(self._centre, 0), variances
+        places, weights, size = pairs or (np.zeros((0, 4), int), np.zeros(0), 0)
+        z, variances = np.ones((len(features), self.size + 1)), np.zeros((len(features), size))
+        z[:, :-1] = noise
+        solve(features, self._system, z, places, weights, variances)
+        return np.take(z, self.pattern.rank, axis=1) + np.append(self._centre, 0), variances
+
+    def _batches(self, count: int) -> list[slice]:
+        """Of points: enough for a thread, and so few that their arrays are not fresh memory each time."""
+        step = max(1, 2**22 // self.cost)
+        return [slice(start, start + step) for start in range(0, count, step)]
 
     @cached_property
     def log_marginal(self) -> Node:
@@ -212,7 +223,8 @@ class GaussianLayer(Layer):
         program, (entries, gain, starts, _, targets) = self.spec.program([self._features]), self._system
 
         def integrals(outputs: list[Array]) -> list[Array]:
-            return [log_integrals(np.ascontiguousarray(outputs[0].T), entries, gain, starts, targets)]
+            batches = (np.ascontiguousarray(outputs[0][:, own].T) for own in self._batches(outputs[0].shape[1]))
+            return [np.concatenate(side_by_side(lambda f: log_integrals(f, entries, gain, starts, targets), batches))]
 
         def at(top: Points) -> Array:
             return program.map(
@@ -232,16 +244,33 @@ class GaussianLayer(Layer):
     def conditionals(self, top: Points, node: Node) -> Conditionals | None:
         if node not in self._outputs:
             return None
-        features = self._feature_rows(top)
-        z, variances = self._solve(features, np.zeros((len(features), self.size)), node)
-        family = LogNormal if self._outputs[node][1] else Normal
-        mu, sigma = self._value(node, features, z, exponential=False), np.sqrt(np.maximum(variances.T, 0))
+        features, (a, b), family = (
+            self._feature_rows(top),
+            self._pairs[node],
+            LogNormal if self._outputs[node][1] else Normal,
+        )
+        places = a.row, self.pattern.place(a.column, b.column), self._renumbered[a.feature], self._renumbered[b.feature]
+        pairs, (mu, sigma) = (np.stack(places, axis=1), a.coef * b.coef, a.size), np.empty((2, a.size, len(features)))
+
+        def fill(own: slice) -> None:
+            z, variances = self._solve(features[own], 0.0, pairs)
+            mu[:, own] = self._value(node, features[own], z, exponential=False)
+            sigma[:, own] = np.sqrt(np.maximum(variances, 0)).T
+
+        side_by_side(fill, self._batches(len(features)))
         return ByFormula(family(mu=mu, sigma=sigma), len(features))
 
     def draw(self, top: Points, u: Array) -> Points:
         features = np.ascontiguousarray(self.at([self._features], top, u.shape[1])[0].T)
-        z = self._solve(features, special.ndtri(u).T)[0]
-        return {name: self._value(self.spec.node(name), features, z) for name in self.names}
+        drawn = {name: np.empty((self.spec.size(name), len(features))) for name in self.names}
+
+        def fill(own: slice) -> None:
+            z = self._solve(features[own], special.ndtri(u[:, own]).T)[0]
+            for name, x in drawn.items():
+                x[:, own] = self._value(self.spec.node(name), features[own], z)
+
+        side_by_side(fill, self._batches(len(features)))
+        return drawn
 
 
 def _pairs(form: Form) -> tuple[Form, Form]:

@@ -11,6 +11,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from bayespe.graph.importer import apply
+from bayespe.graph.links import compact
 from bayespe.graph.nodes import MOVES, Node, constant, varying
 from bayespe.graph.operations import fits, implementation, reduced_axes
 from bayespe.model.records import Factor
@@ -182,11 +183,11 @@ class Tracer:
         return reduce(self._join, map(self._collapse, labels))
 
     def _join(self, a: Array, b: Array) -> Array:
-        a, b = np.broadcast_arrays(a, b)
+        shape, (a, b) = np.broadcast_shapes(a.shape, b.shape), np.broadcast_arrays(compact(a), compact(b))
         if (meet := (a != b) & (a >= 0) & (b >= 0)).any():
             self.edges[0].append(a[meet])
             self.edges[1].append(b[meet])
-        return np.maximum(a, b)
+        return np.broadcast_to(np.maximum(a, b), shape)
 
     def _collapse(self, labels: Array, axes: tuple[int, ...] | None = None) -> Array:
         axes = tuple(range(labels.ndim - 1)) if axes is None else axes

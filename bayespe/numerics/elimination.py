@@ -138,7 +138,7 @@ def _invert(factor: Array, starts: Array, targets: Array, constant: float, momen
         moments[starts[j]] = own
 
 
-@njit(cache=True, error_model="numpy")
+@njit(cache=True, error_model="numpy", nogil=True)
 def log_integrals(features: Array, entries: Array, gain: Array, starts: Array, targets: Array) -> Array:
     """For each row of features. ``entries`` has the place in the factor, and the two features, of each gain."""
     factor, scale, values = np.empty(starts[-1]), np.empty(len(starts)), np.empty(len(features))
@@ -178,7 +178,7 @@ def as_c_function() -> Any:
     return cfunc(types.void(whole, whole, real, whole, whole, real, real, real), cache=True)(_by_addresses)
 
 
-@njit(cache=True, error_model="numpy")
+@njit(cache=True, error_model="numpy", nogil=True)
 def solve(
     features: Array,
     system: tuple[Array, Array, Array, Array, Array],

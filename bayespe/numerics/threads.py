@@ -16,6 +16,7 @@ from bayespe.numbers import Array
 
 #: More threads would only wait for the interpreter.
 _MOST_THREADS = 4
+_NAME = "bayespe"
 _LOCK = threading.Lock()
 #: The limit that is in force, once for each block that is inside it.
 _limits: list[Any] = []
@@ -54,9 +55,13 @@ def side_by_side[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R
     """``map``. The items are made in this thread, a few at a time. The first runs alone, and so fills any caches."""
     rest = iter(items)
     found, ahead = list(map(function, islice(rest, 1))), list(islice(rest, 2))
-    if len(ahead) < 2 or (threads := min(available_cores(), _MOST_THREADS)) == 1:
+    if (
+        len(ahead) < 2
+        or threading.current_thread().name.startswith(_NAME)
+        or (threads := min(available_cores(), _MOST_THREADS)) == 1
+    ):
         return found + list(map(function, chain(ahead, rest)))
-    with single_blas(), ThreadPoolExecutor(threads) as pool:
+    with single_blas(), ThreadPoolExecutor(threads, _NAME) as pool:
         for batch in batched(chain(ahead, rest), 4 * threads):
             found += [x.result() for x in [pool.submit(copy_context().run, function, item) for item in batch]]
     return found

@@ -67,8 +67,7 @@ def _agree(problem: Problem, factor: Factor, terms: Sequence[Node]) -> bool:
     spec, point = problem.spec, problem.scattered(1)
     with np.errstate(invalid="ignore"):
         own, short = (
-            np.array([spec.run(nodes, at, total)[0].sum() for at in ({}, point)])
-            for nodes in ([factor.logp], terms)
+            np.array([spec.run(nodes, at, total)[0].sum() for at in ({}, point)]) for nodes in ([factor.logp], terms)
         )
         if not np.isfinite(own).all():  # The statistics know nothing of checks, such as that shares sum to one.
             return factor.distribution.family not in ("Categorical", "Multinomial") or bool(np.isfinite(own).any())
