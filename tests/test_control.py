@@ -27,8 +27,13 @@ def runs(monkeypatch):
 
 
 def funnel():
-    """Logistic elements are not standardised, so the chains diverge."""
-    return build(lambda: pm.Potential("p", -pt.sin(pm.Logistic("x", 0, pt.exp(pm.Normal("v", 0, 2)), shape=5).sum())))
+    """Eight schools, with effects of a kind that is not standardised and that interact. The chains diverge."""
+
+    def declare():
+        x = pm.Gumbel("x", pm.Normal("mu", 0, 5), pm.HalfCauchy("v", 5), shape=8)
+        pm.StudentT("y", 9, mu=x + pt.roll(x, 1) / 9, sigma=12, observed=[28, 8, -3, 7, -1, 1, 18, 12])
+
+    return build(declare)
 
 
 def easy(rows=30):
@@ -42,15 +47,20 @@ def test_retries_answer_the_diagnostics_within_their_budget(runs):
     bpe.fit(funnel(), seed=1, progress=False)
     tunings, titles, _, steps = zip(*runs, strict=True)
     first = titles.index("Sampling") + 1
-    assert titles[first] == "Sampling, attempt 2" and tunings[first].target_accept == 0.95
-    # The budget is planned from the last run's steps, and counts the work before sampling as 50,000 gradients.
+    assert "Sampling, attempt 2" in titles and tunings[first].target_accept == 0.95
+    # The budget is planned from a short trial's steps, and counts the work before sampling as 50,000 gradients.
     assert sum(steps[first:]) < 1.5 * 3 * (sum(steps[:first]) + 50_000)
 
 
 def test_given_values_are_kept_through_retries(runs):
-    post = bpe.fit(funnel(), seed=1, progress=False, target_accept=0.7, tune=77, initvals={"v": 1.5})
-    assert len(runs) > 1 and {(tuning.target_accept, tuning.tune) for tuning, *_ in runs} == {(0.7, 77)}
-    assert np.hstack([start["v"] for _, _, start, _ in runs]) == pytest.approx(1.5) and post.diagnostics.divergences
+    bpe.fit(funnel(), seed=1, progress=False, target_accept=0.99, tune=77, initvals={"v": 1.5})
+    assert len(runs) > 1 and {(tuning.target_accept, tuning.tune) for tuning, *_ in runs} == {(0.99, 77)}
+    assert np.hstack([start["v"] for _, _, start, _ in runs]) == pytest.approx(1.5)
+
+
+def test_no_retry_where_nothing_may_be_changed(runs):
+    post = bpe.fit(funnel(), seed=1, progress=False, target_accept=0.5, tune=200)
+    assert len(runs) == 1 and post.mean()["mu"].isnull() and "diverged" in str(post)
 
 
 def test_a_higher_acceptance_takes_smaller_steps():

@@ -9,7 +9,7 @@ import numpy as np
 from bayespe.errors import InputError, ModelError
 from bayespe.numbers import Array
 from bayespe.numerics import chains
-from bayespe.sampling.diagnostics import LEAST_ESS, Diagnostics, diagnose
+from bayespe.sampling.diagnostics import LEAST_ESS, MOST_DIVERGENT, diagnose
 from bayespe.sampling.draws import Draws, Gradients
 from bayespe.sampling.form import Form
 from bayespe.sampling.nuts import Trace, Tuning, run_nuts
@@ -51,16 +51,12 @@ class Attempts:
             if best.diagnostics.worst()[0] > APART and not best.mirrored and self._found_better_mode(best):
                 self.number += 1
                 best = last = self._draws(tuning := Tuning(tune=400))
-            for _ in range(most_retries):
+            for retry in range(most_retries):
                 found = best.diagnostics
                 if self._suffices(best) or (not persist and found.divergences < 3 and found.worst()[0] < 1.1):
                     break
-                if (remedy := self._remedy(last, tuning, limit - self.work)) is None:
+                if (remedy := self._remedy(last, tuning, limit, first=not retry)) is None:
                     break
-                assert last.gradients is not None
-                self.number += 1
-                if last.diagnostics.worst()[0] < APART:
-                    self._refit(last.gradients.u, last.gradients.slope, remeasure=True)
                 last = self._draws(tuning := remedy)
                 best = max(best, last, key=lambda draws: draws.diagnostics.merit)
         return best
@@ -72,20 +68,28 @@ class Attempts:
         apart = draws.multimodal and r_hat > APART and not (draws.mirrored and found.divergences)
         return found.good or apart or (self.work > _COSTLY and found.trusted() and r_hat < 1.025 and ess >= 200)
 
-    def _remedy(self, last: Draws, tuning: Tuning, budget: float) -> Tuning | None:
+    def _remedy(self, last: Draws, tuning: Tuning, limit: float, *, first: bool) -> Tuning | None:
         """Smaller steps for divergences, and thinning for a low ESS. Either comes with a frame from the last draws."""
-        found: Diagnostics = last.diagnostics
-        accept, (r_hat, ess) = self.request.target_accept or tuning.target_accept, found.worst()
-        higher = next((x for x in _ACCEPTANCES if x > accept and not self.request.target_accept), accept)
-        higher = higher if found.diverges else accept
-        # The error of a leapfrog step grows as about its cube.
-        each = last.stats["n_steps"].mean() * self._step_cost * ((1 - accept) / (1 - higher)) ** (1 / 3)
-        tune = 300 if r_hat < APART else 1000
-        affordable = int((budget / each / self.request.chains - (self.request.tune or tune)) / self.request.draws)
-        thin = min(ceil(tuning.thin * 1.5 * found.enough / ess), affordable)
-        hopeless = ess * thin / tuning.thin * _REFIT_GAIN < min(LEAST_ESS, found.enough) and r_hat < APART
-        unchanged = higher == accept and thin <= tuning.thin and self.number > 1
-        return None if thin < 1 or (hopeless and higher == accept) or unchanged else Tuning(tune, higher, thin)
+        found, request = last.diagnostics, self.request
+        accept, (r_hat, ess) = request.target_accept or tuning.target_accept, found.worst()
+        higher = next((x for x in _ACCEPTANCES if x > accept and found.diverges and not request.target_accept), accept)
+        remedy = Tuning(300 if r_hat < APART else 1000, higher, ceil(tuning.thin * 1.5 * found.enough / ess))
+
+        def within_budget(stats: dict[str, Array]) -> Tuning | None:
+            draws = (limit - self.work) / (stats["n_steps"].mean() * self._step_cost * request.chains)
+            thin = min(remedy.thin, int((draws - (request.tune or remedy.tune)) / request.draws))
+            hopeless = ess * thin / tuning.thin * _REFIT_GAIN < min(LEAST_ESS, found.enough)
+            hopeless |= found.divergences > 10 * MOST_DIVERGENT * found.draws and not self.form.measurements
+            helps = higher > accept or (not hopeless and (thin > tuning.thin or first))
+            return replace(remedy, thin=thin) if thin >= 1 and helps else None
+
+        if within_budget(last.stats) is None:
+            return None
+        self.number += 1
+        if r_hat < APART and last.gradients is not None:
+            self._refit(last.gradients.u, last.gradients.slope, remeasure=True)
+        # What a draw will cost in the new frame is known only by trying.
+        return within_budget(self._trace(Tuning(100, higher), _PILOT_DRAWS // 3, "Tuning").stats)
 
     @property
     def _step_cost(self) -> float:
@@ -149,7 +153,7 @@ class Attempts:
         request = self.request
         tune = tuning.tune if request.tune is None else request.tune
         tuning = replace(tuning, tune=tune, target_accept=request.target_accept or tuning.target_accept)
-        seed = int(self.rng.integers(2**62))
+        seed, title = int(self.rng.integers(2**62)), title + f", attempt {self.number}" * (self.number > 1)
         try:
             trace = run_nuts(self.form.density, self.start, tuning, replace(request, draws=draws, seed=seed), title)
         except RuntimeError as error:
@@ -158,7 +162,7 @@ class Attempts:
         return trace
 
     def _draws(self, tuning: Tuning) -> Draws:
-        trace = self._trace(tuning, self.request.draws, "Sampling" + f", attempt {self.number}" * (self.number > 1))
+        trace = self._trace(tuning, self.request.draws, "Sampling")
         simplified, density, modes = self.form.simplified, self.form.density, self.start.modes
         space, shape = density.space, (trace.u.shape[0], trace.u.shape[1])
         points = simplified.restore(space.constrain(trace.u.reshape(-1, space.dim)), self.rng)

@@ -34,27 +34,28 @@ class Measurement:
     pull: Array
 
 
-_LOWEST = {"Normal": -np.inf, "LogNormal": 0.0}
+#: The families that a shift and a scale describe, each with the name of its scale.
+_SCALES = {"Normal": "sigma", "LogNormal": "sigma", "StudentT": "sigma", "Laplace": "b", "Logistic": "s"}
 
 
 def funnel_prone(problem: Problem) -> list[str]:
-    """Chains, and Normal and LogNormal variables whose spread is unknown and reaches the data only through them."""
+    """Chains, and variables whose spread is unknown and reaches the data only through them."""
     spec, support = problem.spec, problem.support
     in_data = frozenset().union(*(factor.logp.free for factor in spec.observed))
     return [
         name
         for name, parameter in spec.parameters.items()
         if (prior := spec.prior(name).distribution).steps
-        or (prior.family in _LOWEST and prior.args["sigma"].free - in_data)
+        or (prior.family in _SCALES and scale_of(spec, name).free - in_data)
         if not parameter.constraint
-        and (support.lower[name] == _LOWEST.get(prior.family, -np.inf)).all()
+        and (support.lower[name] == (0 if prior.family == "LogNormal" else -np.inf)).all()
         and np.isinf(support.upper[name]).all()
     ]
 
 
 def scale_of(spec: Spec, name: str) -> Node:
     prior = spec.prior(name).distribution
-    return prior.steps[2] if prior.steps else prior.args["sigma"]
+    return prior.steps[2] if prior.steps else prior.args[_SCALES[prior.family]]
 
 
 class _Conditional:
@@ -126,7 +127,7 @@ def _one(name: str, measurement: Measurement, problem: Problem) -> Simplified:
         return (pt.log(k / (2 * np.pi)) - (s * k * (h - w * m) + pt.sqrt(k) * z) ** 2) / 2
 
     changed, zeros = spec.rewired({given.old: x}), constant(np.zeros(spec.shape(name)))
-    if given.gain is None:  # This keeps its digits as the scale vanishes.
+    if prior.distribution.family in ("Normal", "LogNormal"):  # This keeps its digits as the scale vanishes.
         logp = apply(density, new, given.kept, given.precision, given.pull, given.mu, given.sigma)
     else:
         logp = apply(lambda own, sd: own.sum() + pt.log(sd).sum(), changed.prior(name).logp, given.sd)
