@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from bayespe.errors import BayespeError, InputError, ModelError, NoExactPosterior, Unavailable
     from bayespe.labels import Estimate
     from bayespe.numbers import Status
-    from bayespe.pipeline.batches.fits import Fits, fit_many
+    from bayespe.pipeline.batches.fits import Fits
+    from bayespe.pipeline.batches.many import fit_many
     from bayespe.posterior.choice import Decision
     from bayespe.posterior.posterior import Posterior
     from bayespe.sampling.bridge import Evidence
@@ -33,7 +34,8 @@ _HOMES = {
     "decision.risks": "Risk bayes_risk risk",
     "sampling.bridge": "Evidence",
     "labels": "Estimate",
-    "pipeline.batches.fits": "Fits fit_many",
+    "pipeline.batches.fits": "Fits",
+    "pipeline.batches.many": "fit_many",
     "numbers": "Status",
     "posterior.choice": "Decision",
     "posterior.posterior": "Posterior",

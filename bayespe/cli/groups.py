@@ -12,7 +12,8 @@ from bayespe.errors import BayespeError, InputError, ModelError
 from bayespe.foreign import guarded
 from bayespe.model.read import read
 from bayespe.pipeline.batches.fingerprint import fingerprint
-from bayespe.pipeline.batches.fits import Fits, fit_many
+from bayespe.pipeline.batches.fits import Fits
+from bayespe.pipeline.batches.many import fit_many
 from bayespe.pipeline.batches.placeholders import in_defaults, in_model
 
 
