@@ -89,7 +89,7 @@ class Controls:
         )
 
     def _few(self) -> tuple[int, Iterable[Array]]:
-        """A shift and a stretch of each coordinate, or only of the hubs; and the hubs' pairs, as far as there is room."""
+        """A shift and a stretch of each coordinate, or only of the hubs; and as many of their pairs as fit."""
         z, g = self.scaled, self.slopes
         slowest = np.argsort(-np.vecdot(z[:, 1:], z[:, :-1]))
         own = slowest[: None if self.whitened else 2 * _HUBS]
@@ -193,8 +193,8 @@ class Controls:
         """The draws' place and gradient along the way in which each quantity grows; and if that is one coordinate's."""
         if not self.whitened:
             some, z = self._sample
-            scores = flat[:, some] - flat[:, some].mean(axis=1, keepdims=True)
-            scores = (scores / (np.linalg.norm(scores, axis=1, keepdims=True) + 1e-300)).astype(np.float32) @ z
+            centred = flat[:, some] - flat[:, some].mean(axis=1, keepdims=True)
+            scores: Array = (centred / (np.linalg.norm(centred, axis=1, keepdims=True) + 1e-300)).astype(np.float32) @ z
             kept = np.abs(scores) >= np.minimum(np.abs(scores).max(axis=1, keepdims=True), _SIGNIFICANT)
             weights = sparse.csr_array(
                 np.where(kept, scores, 0) + np.eye(1, len(self.z)) * ~scores.any(axis=1)[:, None]

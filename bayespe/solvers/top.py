@@ -280,7 +280,7 @@ class _Marginal:
         slope = (before - last) / self._beyond(side, inner)[0]
         straight = _PROBES[[0, -1]], last + slope * _PROBES[[0, -1]], (np.zeros((0, 0)), np.zeros(0))
         if slope < -_STEEP and self._spline(place) < _MARGIN - _DEPTH + 2:
-            return straight, np.zeros(0), *np.zeros((2, 0, len(lattice.centre)))
+            return straight, np.zeros(0), (none := np.zeros((0, len(lattice.centre)))), none
         gap = min(self._beyond(side, self._u(np.array([place + side])))[0], 1)
         own, probes = (
             np.flatnonzero(lattice.index[:, 0] == place),

@@ -285,13 +285,16 @@ def _each_lane(text: str) -> str:
     return "\n".join((find + text).format(k=k, next=k + 1, vector=_VECTOR) for k in range(WIDTH))
 
 
+_ADD_LANE = """%x{k} = extractelement {vector} %v, i32 {k}
+%y{k} = fadd double %old{k}, %x{k}
+store double %y{k}, ptr %b{k}"""
 _BY_PLACES = f"""
 define internal {_VECTOR} @gather(ptr %base, ptr %places) {{
 %v0 = freeze {_VECTOR} poison
 {_each_lane("%v{next} = insertelement {vector} %v{k}, double %old{k}, i32 {k}")}
 ret {_VECTOR} %v{WIDTH} }}
 define internal void @scatter(ptr %base, ptr %places, {_VECTOR} %v) {{
-{_each_lane("%x{k} = extractelement {vector} %v, i32 {k}\n%y{k} = fadd double %old{k}, %x{k}\nstore double %y{k}, ptr %b{k}")}
+{_each_lane(_ADD_LANE)}
 ret void }}
 declare double @llvm.vector.reduce.fadd.v{WIDTH}f64(double, {_VECTOR})
 define internal double @across({_VECTOR} %v) {{
