@@ -450,7 +450,7 @@ def logit_normal():
 )
 def test_calibration_of_each_kind(model):
     """A false alarm has a chance of 0.001 for each."""
-    assert bpe.calibrate(model(), simulations=150, seed=1, progress=False).verdict == "passed"
+    assert bpe.calibrate(model(), seed=1, progress=False).verdict == "passed"
 
 
 def test_counts_with_a_fixed_total_are_not_taken_for_constant():
