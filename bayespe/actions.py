@@ -10,14 +10,22 @@ from scipy import special
 from bayespe.arguments import Bounds, ends, flag
 from bayespe.errors import InputError
 from bayespe.laws.draws import Draws
+from bayespe.laws.families import NamedDensity
 from bayespe.laws.law import Law
-from bayespe.losses import Loss, breaks_of
+from bayespe.laws.outline import Outline
+from bayespe.losses import Loss, breaks_of, margins_of
 from bayespe.numbers import Array, Numbers, Status
 from bayespe.numerics.line import Line, finite_or, leaders, padded, ranks
-from bayespe.numerics.optimise.univariate import scan, zoom
+from bayespe.numerics.optimise.univariate import noise, scan, zoom
 
 _SCORES = np.linspace(-7, 7, 561)
 _VALLEYS = 3
+#: Actions that are tried outside the posterior, in its sds.
+_BEYOND = np.array([-100, -30, -10, -5, 5, 10, 30, 100])
+#: The nodes and the actions of a first look at many elements.
+_FEW_SCORES, _FEW_HINTS = np.linspace(-6, 6, 25), np.linspace(-4, 4, 33)
+#: In sds: the step of each of Newton's differences, and the error at which it stops.
+_NEWTON_STEPS, _SETTLED = (0.1, 0.01, 0.002, 0.001, 0.001), 1e-5
 #: A search that ends beyond this has followed a loss that falls without end.
 _RUNAWAY = 1e30
 
@@ -46,7 +54,7 @@ class Allowed:
 def bayes_action(loss: Loss, law: Law, allowed: Allowed = Allowed()) -> Numbers:
     found = loss.action(law) if loss.convex or allowed == Allowed() else None
     if found is None:
-        found = _minimised(loss, law, allowed)
+        found = _searched(loss, law, allowed)
     elif allowed.integer:
         found = _rounded(loss, law, found, allowed)
     value = allowed.clip(found.value)
@@ -94,7 +102,7 @@ def _valleys(loss: Loss, law: Law, allowed: Allowed) -> tuple[Array, Array]:
         return -np.concatenate([loss(nodes[element[part]], action[part, None]) @ weights for part in parts])
 
     lower, upper = np.full(law.size, allowed.lower), np.full(law.size, allowed.upper)
-    beyond = law.centre()[:, None] + law.scale()[:, None] * [-100, -30, -10, -5, 5, 10, 30, 100]
+    beyond = law.centre()[:, None] + law.scale()[:, None] * _BEYOND
     hints, density = np.hstack([nodes[:, 120:-120:4], beyond]), 8 if law.size < 50 else 1
     line = Line(curve=curve, lower=lower, upper=upper, discrete=allowed.integer, hints=hints, density=density)
     coarse = scan(line, 2 * _VALLEYS)
@@ -105,6 +113,58 @@ def _valleys(loss: Loss, law: Law, allowed: Allowed) -> tuple[Array, Array]:
     # The scan's step is a measure of width wherever the action is on another scale than theta.
     inside = (table[0] >= nodes[:, :1]) & (table[0] <= nodes[:, -1:])
     return table[0], np.where(inside, np.minimum(law.scale()[:, None], 20 * table[1]), table[1])
+
+
+def _only_valley(loss: Loss, law: NamedDensity, outline: Outline, allowed: Allowed) -> Array:
+    """A first look, on few nodes. NaN unless the expected loss falls to one place in the posterior, and only rises."""
+    (nodes, weights), scale, rows = outline.rule(_FEW_SCORES), law.scale()[:, None], np.arange(law.size)
+    body, lower, upper = law.sketch(_FEW_HINTS), np.full(law.size, allowed.lower), np.full(law.size, allowed.upper)
+    hints = np.hstack([body, law.centre()[:, None] + scale * _BEYOND])
+    grid = Line(curve=loss, lower=lower, upper=upper, hints=hints).grid()
+    curve = np.empty(grid.shape)
+    for part in np.array_split(rows, 1 + grid.size * len(_FEW_SCORES) // 2**15):
+        each = loss(nodes[part, None], finite_or(grid[part], body[part, :1])[..., None])
+        curve[part] = (each @ weights[part, :, None])[..., 0]
+    curve = np.where(np.isnan(grid + curve), np.inf, curve)
+    lowest, step = curve.argmin(axis=1), np.diff(curve)
+    turns = np.where(np.arange(step.shape[1]) < lowest[:, None], step, -step) > noise(curve[:, 1:])
+    start = grid[rows, lowest]
+    plain = ~turns.any(axis=1) & (start > body[:, 0]) & (start < body[:, -1]) & outline.holds
+    # A well between two close corners may lie between the nodes, and a step in the action alone between the actions.
+    gaps = np.diff(np.sort(breaks_of(loss, law, start), axis=1)) / scale
+    plain &= ~((gaps > 1e-9) & (gaps < 1)).any(axis=1)
+    for margin in margins_of(loss, body[:, [0, -1]], start[:, None]):
+        plain &= margin[:, 0] != margin[:, 1]
+    return np.where(plain, start, np.nan)
+
+
+def _newton(loss: Loss, law: Law, start: Array, allowed: Allowed) -> Numbers:
+    """NaN where the expected loss is not finite and smooth, or the steps do not settle within the bounds."""
+    action, width, bend = start, law.scale(), np.full(law.size, np.nan)
+    for number, step in enumerate(np.outer(_NEWTON_STEPS, width)):
+        below, above = (law.expect(*_gain(loss, law, action + side * step, action)) for side in (-1, 1))
+        before, bend = bend, (below.value + above.value) / step**2
+        move = np.where(bend > 0, (below.value - above.value) / (2 * step * bend), np.nan)
+        action = action + np.clip(move, -width / 2, width / 2)
+        # At a corner the bend grows as the step shrinks, and the minimum may be anywhere within the step.
+        error = (below.error + above.error) / (step * bend) + step * np.abs(before / bend - 1) + np.abs(move) / 10
+        if number and not (error > _SETTLED * width).any():
+            break
+    settled = (error <= 10 * _SETTLED * width) & (np.abs(action - start) < width) & (allowed.clip(action) == action)
+    settled &= np.isfinite(loss.expected(law, finite_or(action, 0)).value)
+    return Numbers.of(np.where(settled, action, np.nan), error + 1e-6 * width)
+
+
+def _searched(loss: Loss, law: Law, allowed: Allowed) -> Numbers:
+    """Of many elements, only those that a first look leaves in doubt get the full search."""
+    if not isinstance(law, NamedDensity) or law.outline is None or allowed.integer:
+        return _minimised(loss, law, allowed)
+    if np.isnan(start := _only_valley(loss, law, law.outline, allowed)).all():
+        return _minimised(loss, law, allowed)
+    found = _newton(loss, law, start, allowed)
+    if (rest := np.isnan(found.value)).any():
+        found = found.where(rest, _minimised(loss, law.take(np.flatnonzero(rest)), allowed)[np.cumsum(rest) - 1])
+    return found
 
 
 def _minimised(loss: Loss, law: Law, allowed: Allowed) -> Numbers:
@@ -160,7 +220,9 @@ def _descended(loss: Loss, law: Law, start: Array, width: Array, allowed: Allowe
         action = np.where(np.abs(action - bound) < 1e-5 * width, bound, action)
     # The error of the slope over the curvature, at a step that grows to match the error itself.
     error = np.zeros(law.size)
-    for _ in range(2):
+    for again in (False, True):
+        if again and not (error > 0.01 * width).any():
+            break
         step = np.minimum(np.maximum(2 * error, 0.02 * width), 2 * width)
         slope = law.expect(*_gain(loss, law, action + step, action - step)).error / (2 * step)
         bend = sum(law.rough(*_gain(loss, law, action + side * step, action)) for side in (-1, 1)) / step**2

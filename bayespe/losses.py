@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special
 
 from bayespe.arguments import number, probability
 from bayespe.errors import InputError
@@ -92,11 +91,16 @@ def margins_of(loss: Loss, theta: Array, action: Array) -> list[Array]:
 def breaks_of(loss: Loss, law: Law, action: Array) -> Array:
     """For each element, the values of theta between which the loss is to be integrated."""
     with np.errstate(all="ignore"):  # The function is the user's.
-        compares = bool(margins_of(loss, action, action))
-    if not compares or law.discrete:
-        return loss.corners(action)
-    grid = law.spread(special.ndtr(np.linspace(-7, 7, 57)))
-    return np.hstack([loss.corners(action), all_crossings(lambda x, e: margins_of(loss, x, action[e]), grid)])
+        if law.discrete or not margins_of(loss, action, action):
+            return loss.corners(action)
+        # The usual comparison is of theta with the action, which is a corner already.
+        some, corners = law.sketch(np.linspace(-7, 7, 8)), loss.corners(action)
+        slopes = [margin / (some - action[:, None]) for margin in margins_of(loss, some, action[:, None])]
+        usual = [(np.ptp(slope, axis=1) <= 1e-6 * np.abs(slope[:, 0])).all() for slope in slopes]
+    if isinstance(loss, _Function) and usual and all(usual):
+        return corners
+    grid = law.sketch(np.linspace(-7, 7, 57))
+    return np.hstack([corners, all_crossings(lambda x, e: margins_of(loss, x, action[e]), grid)])
 
 
 def _check_field(loss: Loss, field: str, wanted: str, holds: Callable[[Array], Any]) -> None:

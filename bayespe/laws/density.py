@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from bayespe.laws.law import Function, Law, Stitched
 from bayespe.numbers import Array, Numbers, Status
@@ -28,6 +29,9 @@ def _flat(method: Callable[[Array, Array], Array], x: Array, element: Array) -> 
 
 class Density(Law):
     """Summarises a density by quadrature. Subclasses use formulas where they have them."""
+
+    #: Fixed panels that serve most integrals, where a subclass has them.
+    outline: Any = None
 
     def __init__(self, line: Line, table: DensityTable | None = None, error: Array | float = 0.0) -> None:
         self.line, self.size, self.discrete = line, len(line), line.discrete
@@ -65,6 +69,9 @@ class Density(Law):
 
     def spread(self, q: Array) -> Array:
         return self.ppf(q, self.rows)
+
+    def sketch(self, z: Array, element: Array | None = None) -> Array:
+        return super().sketch(z) if element is None else self.ppf(special.ndtr(z), element[:, None])
 
     def centre(self) -> Array:
         return self.table.centre

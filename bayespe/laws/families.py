@@ -1,19 +1,23 @@
 """Named families, by formula. Parameters are flat arrays with an entry for each element."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import special
 
 from bayespe.laws.density import Density
-from bayespe.laws.law import Law
+from bayespe.laws.law import Function, Law
+from bayespe.laws.outline import ANCHORS, Outline
 from bayespe.numbers import Array, Numbers, Status
-from bayespe.numerics.line import Line
+from bayespe.numerics.line import Line, from_real, log_jacobian
 
 # What SciPy's special functions and their inverses keep to, as a part of the value.
 _ACCURACY = 1e-14
+#: From this many elements on, fixed panels go before adaptive quadrature, which gives more digits in more time.
+_MANY = 1000
 
 
 def _number(values: Array) -> str:
@@ -56,8 +60,59 @@ class NamedDensity(Density):
         (lower, upper), hints = self.bounds(), self.spread(np.array([0.16, 0.5, 0.84]))
         return Line(curve=self.logpdf, lower=lower, upper=upper, hints=hints, density=0)
 
-    def centre(self) -> Array:
+    def take(self, element: Array) -> Self:
+        """The law of some elements."""
+        part = copy(self)
+        for cached in ("line", "table", "outline", "_median"):
+            vars(part).pop(cached, None)
+        NamedDensity.__init__(part, **dict(zip(self.parameters, self.at(element), strict=True)))
+        part.lower, part.upper = (bound[element] for bound in self.bounds())
+        return part
+
+    @cached_property
+    def _median(self) -> Array:
         return Law.centre(self)
+
+    def centre(self) -> Array:
+        return self._median
+
+    def scale(self) -> Array:
+        if self.outline is None or not self.outline.holds.all():
+            return super().scale()
+        return np.ptp(self.outline.values(np.array([-1.0, 1.0])), axis=1) / 2
+
+    def on_line(self, u: Array) -> tuple[Array, Array]:
+        """The values at points of the real line, and the log density of those points but for a constant."""
+        x = from_real(u, *self.bounds())
+        return x, self.logpdf_of(x, *self.at()) + log_jacobian(x, *self.bounds())
+
+    @cached_property
+    def outline(self) -> Outline | None:
+        """None for a few elements."""
+        if self.size < _MANY:
+            return None
+        (low, high), median = self.spread(special.ndtr(ANCHORS[::2])).T, self.centre()
+        height = self.logpdf(median, self.rows[:, 0])
+        return Outline(self.on_line, np.array([low, median, high]), height, np.array(self.bounds()))
+
+    def sketch(self, z: Array, element: Array | None = None) -> Array:
+        if (element is not None and len(element) < _MANY) or self.outline is None:
+            return super().sketch(z, element)
+        values, rest = self.outline.values(z), np.flatnonzero(~self.outline.holds)
+        values[rest] = super().sketch(z, rest)
+        return values if element is None else values[element]
+
+    def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
+        if self.outline is None:
+            return super().expect(g, breaks)
+        breaks = np.empty((self.size, 0)) if breaks is None else breaks
+        found, accurate = self.outline.expect(g, breaks)
+        if len(rest := np.flatnonzero(~accurate)) > self.size // 2:
+            return super().expect(g, breaks)  # Its table is kept for the next time.
+        if len(rest):
+            others = Density.expect(self.take(rest), lambda x, e: g(x, rest[e]), breaks[rest])
+            found = found.where(~accurate, others[np.cumsum(~accurate) - 1])
+        return found
 
     def _formula(self, formula: Callable[..., Array], *x: Array, element: Any = slice(None)) -> Array:
         # A formula reaches its limits through infinities, and np.where computes the branch that it does not take.
@@ -195,6 +250,11 @@ class Gamma(NamedDensity):
         at_mode = shape * (np.log(shape) - 1) - special.gammaln(shape) + np.log(abs(self.power))
         return shape * (log_ratio - np.expm1(log_ratio)) - np.log(x) + at_mode
 
+    def on_line(self, u: Array) -> tuple[Array, Array]:
+        shape, rate = self.at()
+        log_ratio = self.power * u + np.log(rate / shape)
+        return np.exp(u), shape * (log_ratio - np.expm1(log_ratio))
+
     def cdf_of(self, x: Array, shape: Array, rate: Array) -> Array:
         return (special.gammainc if self.power > 0 else special.gammaincc)(shape, rate * x**self.power)
 
@@ -229,6 +289,10 @@ class Beta(NamedDensity):
 
     def logpdf_of(self, x: Array, a: Array, b: Array) -> Array:
         return special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b)
+
+    def on_line(self, u: Array) -> tuple[Array, Array]:
+        (a, b), odds = self.at(), np.exp(np.minimum(u, 700))
+        return odds / (1 + odds), a * np.minimum(u, 700) - (a + b) * np.log1p(odds)
 
     def cdf_of(self, x: Array, a: Array, b: Array) -> Array:
         return special.betainc(a, b, x)
@@ -271,3 +335,7 @@ class Pareto(NamedDensity):
 
     def _mode(self, alpha: Array, m: Array) -> Array:
         return m
+
+
+#: By the names under which they are saved.
+NAMED = {family.__name__: family for family in (Normal, LogNormal, StudentT, Gamma, Beta, Pareto)}

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from scipy import special
 
 from bayespe.numbers import Array, Numbers
 from bayespe.numerics.line import finite_or
@@ -40,6 +41,10 @@ class Law(ABC):
     @abstractmethod
     def spread(self, q: Array) -> Array:
         """Plain quantiles, a row for each element: good enough to scan or draw with."""
+
+    def sketch(self, z: Array, element: Array | None = None) -> Array:
+        """About the quantiles at these Normal scores, for a scan: a row for each element, or for each of some."""
+        return self.spread(special.ndtr(z))[slice(None) if element is None else element]
 
     def spread_error(self, q: Array) -> Array:
         """The error of ``spread`` at one level for each element."""

@@ -1,14 +1,14 @@
 """A function of an exact marginal, where each output depends on one element."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import special
 
 from bayespe.laws.density import Density
 from bayespe.laws.draws import Replicates
-from bayespe.laws.law import Function, Law
+from bayespe.laws.law import Function, Known, Law
 from bayespe.laws.tabulated import Tabulated
 from bayespe.numbers import EPSILON, Array, Numbers, Status
 from bayespe.numerics.breaks import crossings, jumps, subdivided
@@ -17,6 +17,11 @@ from bayespe.numerics.optimise.univariate import maximise
 
 _SCORES = np.linspace(-8, 8, 65)
 _WIDEST_CELL = np.diff(special.ndtr(_SCORES)).max()
+#: Where corners are sought. One that is missed costs only time, as quadrature finds it.
+_CORNERS = np.linspace(-9, 9, 13)
+
+#: From each of some laws' values, and the outputs that these belong to.
+type Combine = Callable[[Sequence[Array], Array], Array]
 
 
 class Mapped(Law):
@@ -53,6 +58,8 @@ class Mapped(Law):
 
     def _composed(self, g: Function, output: Array, used: Array) -> Function:
         def composed(x: Array, element: Array) -> Array:
+            if used.all():
+                return g(self.f(x, output[element]), output[element])
             x, element = np.broadcast_arrays(x, element)
             values, own = np.zeros(x.shape), used[element]
             values[own] = g(self.f(x[own], output[element[own]]), output[element[own]])
@@ -64,7 +71,7 @@ class Mapped(Law):
     def _grid(self) -> Array:
         """Values of each output's argument, out to where probabilities end in floating point."""
         centre, scale = (x[self.source, None] for x in (self.base.centre(), self.base.scale()))
-        body = self.base.ppf(special.ndtr(_SCORES), self.source[:, None])
+        body = self.base.sketch(_SCORES, self.source)
         floor, ceiling = (bound[self.source, None] for bound in inside(*self.base.bounds()))
         return np.sort(np.hstack([body, centre + scale * [-40, -20, -12, 12, 20, 40]]).clip(floor, ceiling), axis=1)
 
@@ -77,8 +84,17 @@ class Mapped(Law):
     def _jumps(self) -> Array:
         if not self.may_jump:
             return np.empty((self.size, 0))
-        grid = subdivided(self._grid, self._parts)
-        return distinct(np.hstack([jumps(self.f, grid), *(crossings(margin, grid) for margin in self.margins)]))
+        # The nodes of an outline lie as close as those of this scan, and any jump between them shows in its error.
+        scanned = self._parts > 1 or not self._outlined or (self.discrete and not self.margins)
+        if not scanned and not self.margins:
+            return np.empty((self.size, 0))
+        grid = subdivided(self._grid, self._parts) if self._parts > 1 else self._grid
+        found = [crossings(margin, grid) for margin in self.margins]
+        return distinct(np.hstack([jumps(self.f, grid), *found] if scanned else found))
+
+    @property
+    def _outlined(self) -> bool:
+        return isinstance(self.base, Density) and self.base.outline is not None and bool(self.base.outline.holds.all())
 
     @property
     def unseen(self) -> Array:
@@ -86,12 +102,14 @@ class Mapped(Law):
         blind = self.may_jump and self.discrete and not self.margins and np.isnan(self._jumps).all(axis=1)
         return self.base.unseen[self.source] + blind * _WIDEST_CELL / self._parts
 
+    def _integral(self, g: Function, cuts: Array) -> Numbers:
+        return self._by_layer(lambda output, used: self.base.expect(self._composed(g, output, used), cuts[output]))
+
     def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
         cuts = [self._jumps]
         for at in () if breaks is None or self.base.discrete else breaks.T:
             cuts.append(crossings(lambda x, output, at=at: self.f(x, output) - at[output], self._grid))  # type: ignore[misc]
-        own = np.hstack(cuts)
-        found = self._by_layer(lambda output, used: self.base.expect(self._composed(g, output, used), own[output]))
+        found = self._integral(g, np.hstack(cuts))
         if not self._jumps.size or not isinstance(self.base, Density):
             return found
         # A jump lies only where rounding puts it, which shows in the probability of a narrow event.
@@ -169,3 +187,31 @@ class Mapped(Law):
         below, above = found.value < hints[:, 0], found.value > hints[:, -1]
         ends = Numbers.of(np.where(below, lower, upper), status=np.full(self.size, Status.BOUNDARY.code))
         return self._carried(found.where(below | above, ends))
+
+
+def are_outlined(laws: Sequence[Law], size: int) -> bool:
+    """Whether each law is fixed, or a wholly known function of the same elements of one density with an outline."""
+    mapped = [law for law in laws if isinstance(law, Mapped)]
+    return (
+        bool(mapped)
+        and all(isinstance(law, Mapped | Known) for law in laws)
+        and all(law.base is mapped[0].base and np.array_equal(law.source, mapped[0].source) for law in mapped)
+        and mapped[0].size == size
+        and mapped[0]._outlined
+        and not any(law.unseen.any() for law in mapped)
+    )
+
+
+def joint_mean(laws: Sequence[Law], combine: Combine, margins: Sequence[Combine]) -> Numbers:
+    """For laws that ``are_outlined``, the mean of a continuous function of all, with corners at the margins' zeros."""
+    mapped = [law for law in laws if isinstance(law, Mapped)]
+    base, source = mapped[0].base, mapped[0].source
+    fixed = [None if isinstance(law, Mapped) else np.broadcast_to(law.centre(), len(source)) for law in laws]
+
+    def of_values(combine: Combine, x: Array, output: Array) -> Array:
+        values = [law.f(x, output) if own is None else own[output] for law, own in zip(laws, fixed, strict=True)]  # type: ignore[attr-defined]
+        return combine(np.broadcast_arrays(*values), output)
+
+    grid = base.sketch(_CORNERS, source)
+    cuts = [*(law._jumps for law in mapped), *(crossings(partial(of_values, margin), grid) for margin in margins)]
+    return Mapped(base, source, partial(of_values, combine))._integral(lambda x, output: x, np.hstack(cuts))

@@ -21,10 +21,18 @@ def subdivided(grid: Array, parts: int) -> Array:
     return np.hstack([inner.reshape(len(grid), -1), grid[:, -1:]])
 
 
+def _scanned(f: Curve, grid: Array) -> Array:
+    """A few columns at a time, which keeps many functions within the cache."""
+    rows, step = np.arange(len(grid))[:, None], max(1, 2**16 // max(len(grid), 1))
+    if step >= grid.shape[1]:
+        return f(grid, rows)
+    return np.vstack([f(grid[:, i : i + step], rows).T for i in range(0, grid.shape[1], step)]).T
+
+
 def _largest(sizes: Array) -> tuple[Array, Array]:
     """The rows and columns of each row's largest positive entries."""
     row, column = np.nonzero(sizes > 0)
-    kept = leaders(sizes[row, column], row, _MOST_BREAKS)
+    kept = leaders(1.0 * sizes[row, column], row, _MOST_BREAKS)
     return row[kept], column[kept]
 
 
@@ -42,14 +50,16 @@ def _where_reached(f: Curve, level: Array, low: Array, high: Array, row: Array, 
 @np.errstate(all="ignore")  # The function is the user's, and the grid reaches far out.
 def crossings(f: Curve, grid: Array) -> Array:
     """The zeros of each function, also the pairs between two nodes where it dips through zero and back."""
-    values = f(grid, np.arange(len(grid))[:, None])
-    row, cell = _largest(1.0 * (np.diff(values > 0) & ~np.isnan(np.diff(values))))
+    values = _scanned(f, grid)
+    above, known = values > 0, ~np.isnan(values)
+    row, cell = _largest((flips := np.diff(above)) & known[:, 1:] & known[:, :-1])
     low, high, size = grid[row, cell], grid[row, cell + 1], np.abs(values)
     left, middle, right = size[:, :-2], size[:, 1:-1], size[:, 2:]
-    one_side = np.abs(np.sign(values[:, :-2]) + np.sign(values[:, 1:-1]) + np.sign(values[:, 2:])) == 3
-    dips = one_side & (middle < left) & (middle <= right) & (middle < np.maximum(left, right) * 0.9)
-    if dips.any():
-        at, node = _largest(1.0 * dips)
+    at, node = np.nonzero((middle < left) & (middle <= right) & ~flips[:, 1:] & ~flips[:, :-1])
+    deep = (middle[at, node] > 0) & (middle[at, node] < np.maximum(left[at, node], right[at, node]) * 0.9)
+    if deep.any():
+        kept = np.flatnonzero(deep)[leaders(np.zeros(deep.sum()), at[deep], _MOST_BREAKS)]
+        at, node = at[kept], node[kept]
         bracket, sign = grid[at, node + np.arange(3)[:, None]], np.sign(values[at, node])
         from scipy.optimize import elementwise  # Slow to import.
 
@@ -68,7 +78,7 @@ def crossings(f: Curve, grid: Array) -> Array:
 @np.errstate(all="ignore")  # The same.
 def jumps(f: Curve, grid: Array) -> Array:
     """Where each function changes far more within one cell than in a cell beside it, as at a step or a narrow peak."""
-    values = f(grid, np.arange(len(grid))[:, None])
+    values = _scanned(f, grid)
     change = np.abs(np.diff(values))
     slopes = np.pad(change / np.diff(grid), ((0, 0), (1, 1)), mode="edge")
     before, here, after = slopes[:, :-2], slopes[:, 1:-1], slopes[:, 2:]

@@ -1,17 +1,19 @@
 """The choice among named actions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from bayespe.errors import InputError
-from bayespe.estimates.quantity import Quantity, count_of
+from bayespe.estimates.quantity import Compute, Quantity, count_of
 from bayespe.estimates.source import Source
 from bayespe.labels import Layout, dataset
 from bayespe.laws.joint import Points
+from bayespe.laws.mapped import Combine, are_outlined, joint_mean
 from bayespe.numbers import Array, Numbers
 
 
@@ -66,12 +68,21 @@ def decide(source: Source, losses: Mapping[str, Quantity]) -> Decision:
 
     margins = tuple(margin for q in losses.values() if q.layout.size == layout.size for margin in q.margins)
 
-    def mean(combine: Callable[[Array], Array]) -> Numbers:
-        def compute(points: Points) -> Array:
-            shape = layout.size, count_of(points)
-            return combine(np.stack([np.broadcast_to(q.compute(points), shape) for q in losses.values()]))
+    def on_points(combine: Combine, points: Points) -> Array:
+        shape = layout.size, count_of(points)
+        return combine([np.broadcast_to(q.compute(points), shape) for q in losses.values()], rows[:, None])
 
-        quantity = Quantity(layout=layout, needs=needs, compute=compute, may_jump=True, margins=margins)
+    def excess(x: Sequence[Array], element: Array, *, over: Array | None = None) -> Array:
+        """The loss of the best action, less that of another for each element or else the least."""
+        return _picked(x, best[element]) - (reduce(np.minimum, x) if over is None else _picked(x, over[element]))
+
+    def mean(combine: Combine) -> Numbers:
+        # A regret has its corners where a rival meets the best. These also show what a regret of zero depends on.
+        rivals = [partial(excess, over=(best + k) % len(losses)) for k in range(1, len(losses))]
+        if outlined:
+            return joint_mean(laws, combine, rivals)
+        own: tuple[Compute, ...] = (*margins, *(partial(on_points, rival) for rival in rivals))
+        quantity = Quantity(layout=layout, needs=needs, compute=partial(on_points, combine), may_jump=True, margins=own)
         return source.answer(quantity, lambda law: law.mean())
 
     each = [
@@ -81,17 +92,23 @@ def decide(source: Source, losses: Mapping[str, Quantity]) -> Decision:
     best = np.fmin(value, np.inf).argmin(axis=0)
     known = ~np.isnan(value).any(axis=0) & (value < np.inf).any(axis=0)
     close, unmet = ~known, error * np.array([[q.discrete] for q in losses.values()])
+    # Where no pole spoils a mean, all that was learned of the losses holds for their differences too.
+    laws = [source.law(quantity) for quantity in losses.values()]
+    outlined = bool(np.isfinite(value).all()) and are_outlined(laws, layout.size)
     for index in range(len(each)):
         lead = value[index] - value[best, rows]
-        # The errors of two losses are mostly shared, so only the error of their difference can tell.
-        if (doubtful := (best != index) & (lead <= 3 * (error[index] + error[best, rows]))).any():
-            paired = mean(lambda x, index=index: x[index] - x[best, rows])  # type: ignore[misc]
+        doubtful = (best != index) & (lead <= 3 * (error[index] + error[best, rows]))
+        if outlined:
+            close |= doubtful
+        elif doubtful.any():
+            # The errors of two losses are mostly shared, so only the error of their difference can tell.
+            paired = mean(partial(excess, over=np.where(doubtful, index, best)))
             # Where the difference never varies, it has not met the event that a loss's own error allows for.
             doubt = np.where(
                 paired.error > 1e-13 * np.abs(paired.value), paired.error, unmet[index] + unmet[best, rows]
             )
-            close |= doubtful & ~(paired.value > 3 * doubt + 1e-12 * np.abs(value[index]))
-    regret = mean(lambda x: x[best, rows] - x.min(axis=0))
+            close |= doubtful & ~(-paired.value > 3 * doubt + 1e-12 * np.abs(value[index]))
+    regret = mean(excess)
     names = np.array([*map(str, losses), ""])[np.where(known, best, -1)]
     return Decision(
         expected_loss=_labelled(value.T, layout, list(losses)),
@@ -101,6 +118,10 @@ def decide(source: Source, losses: Mapping[str, Quantity]) -> Decision:
         value_of_information=_plain(np.where(known, np.maximum(regret.value, 0), np.nan), layout),
         value_of_information_error=_plain(regret.error, layout),
     )
+
+
+def _picked(x: Sequence[Array], index: Array) -> Array:
+    return reduce(lambda found, k: np.where(index == k, x[k], found), range(1, len(x)), x[0])
 
 
 def _labelled(values: Array, layout: Layout, actions: list[str] | None = None) -> xr.DataArray:
