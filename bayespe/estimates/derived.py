@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
-from scipy import special
 
 from bayespe.conjugate.gaussian import student
 from bayespe.conjugate.predictive import linear_form, matrices_of
@@ -119,8 +118,8 @@ def _sources(quantity: Quantity, laws: Marginals, size: int) -> tuple[Array, Arr
     total = sum(law.size for law in laws.values())
     count = int(np.clip(2**18 // (size + total), 4, 256))
     rng, ends = np.random.default_rng(0), np.cumsum([law.size for law in laws.values()])[:-1]
-    levels = special.ndtr(np.linspace(-6.5, 6.5, 2 * count))
-    spread = rng.permuted(np.concatenate([law.spread(levels) for law in laws.values()]), axis=1)
+    scores = np.linspace(-6.5, 6.5, 2 * count)
+    spread = rng.permuted(np.concatenate([law.sketch(scores) for law in laws.values()]), axis=1)
     base, other = spread[:, :count], spread[:, count:]
 
     def at(x: Array) -> Array:
@@ -150,8 +149,12 @@ def _mapped(quantity: Quantity, laws: Marginals, name: str, outputs: Array, sour
     centres = {key: law.centre()[:, None] for key, law in laws.items()}
     # Each column holds every element, so one that needs many points must not widen the arrays without bound.
     width = max(1, 2**23 // (quantity.layout.size + sum(map(len, centres.values()))))
+    one_to_one = len(laws) == 1 and len(outputs) == quantity.layout.size == laws[name].size
+    one_to_one = one_to_one and (source == outputs).all()
 
     def f(compute: Compute, x: Array, output: Array) -> Array:
+        if one_to_one and np.ndim(x) == 2 and x.shape[1] <= width and np.array_equal(output, source[:, None]):
+            return compute({name: np.broadcast_to(x, (len(source), x.shape[1]))}) * 1.0
         x, output = np.broadcast_arrays(x, output)
         element, flat, rows = source[output.ravel()], x.ravel(), outputs[output.ravel()]
         part, column = np.divmod(ranks(element, laws[name].size), width)

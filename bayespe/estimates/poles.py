@@ -68,6 +68,8 @@ def _line(
         return np.where(region.in_order(points), quantity.compute(points), np.nan)
 
     def along(element: Array, steps: Array) -> Array:
+        if steps.ndim == 1:  # For all elements.
+            return compute(steps)
         distinct, place = np.unique(steps, return_inverse=True)
         if len(distinct) <= len(_STEPS) or len(distinct) * max(element.max() + 1, len(direction)) <= _MOST_VALUES:
             return compute(distinct)[element[:, None], place]
@@ -81,15 +83,29 @@ def _line(
     return along
 
 
+def _sharp(values: Array) -> Array:
+    left, middle, right = values[:, :-2], values[:, 1:-1], values[:, 2:]
+    return (middle >= left) & (middle >= right) & (np.minimum(left, right) < 0.9 * middle) & (left + right < np.inf)
+
+
+def _peaked(along: Along, size: int) -> Array:
+    """The elements that have a sharp peak. A few steps at a time, which keeps many elements within the cache."""
+    found, last, count = np.zeros(size, bool), np.empty((0, size)), max(1, 2**16 // size)
+    for start in range(0, len(_STEPS), count):
+        last = np.vstack([last[-2:], np.abs(along(found, _STEPS[start : start + count])).T])
+        found |= _sharp(last.T).any(axis=1)
+    return np.flatnonzero(found)
+
+
 def _orders(along: Along, size: int) -> Array:
     """Close in on each element's sharpest peak. A smooth one flattens, and a pole grows as a power of the distance."""
-    element, steps, orders = np.arange(size), np.tile(_STEPS, (size, 1)), np.zeros((size, 2))
+    element, orders = _peaked(along, size), np.zeros((size, 2))
+    if not element.size:
+        return orders
+    steps = np.tile(_STEPS, (len(element), 1))
     for _ in range(11):
         values = np.abs(along(element, steps))
-        left, middle, right = values[:, :-2], values[:, 1:-1], values[:, 2:]
-        sharp = (
-            (middle >= left) & (middle >= right) & (np.minimum(left, right) < 0.9 * middle) & (left + right < np.inf)
-        )
+        middle, sharp = values[:, 1:-1], _sharp(values)
         peak, kept = np.where(sharp, middle, -1).argmax(axis=1), np.flatnonzero(sharp.any(axis=1))
         if not kept.size:
             return orders
