@@ -56,9 +56,10 @@ def test_functions_of_a_loaded_posterior_never_use_draws_that_failed(tmp_path):
     assert abs(found.value["positive"] - 0.7) < ERRORS * found.error["positive"] < 0.05
 
 
-def test_version_1_still_opens():
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_still_opens(version):
     """The catalogue's censored_lifetimes, fitted with two chains of 700 draws."""
-    post, truth = bpe.load(FILES / "version_1.nc"), stats.gamma(5, scale=1 / 7290)
+    post, truth = bpe.load(FILES / f"version_{version}.nc"), stats.gamma(5, scale=1 / 7290)
     row = post.summary().loc["rate"]
     assert post.method == "nuts" and post.validation.verdict == "passed" and post.evidence().method == "closed_form"
     assert row["map"] == pytest.approx(4 / 7290) and abs(row["median"] - truth.median()) < ERRORS * row["median_error"]
@@ -66,6 +67,39 @@ def test_version_1_still_opens():
     for call in (post.predictive, post.conflict, post.sensitivity, lambda: post.update({"time": [1.0]})):
         with pytest.raises(bpe.Unavailable, match="needs the model"):
             call()
+
+
+def test_version_1_with_labels_routes_and_bounds_opens():
+    """The catalogue's segments, solved exactly, with four chains of 50 draws."""
+    post, truth = bpe.load(FILES / "version_1_labels.nc"), stats.beta([14, 32, 6], [218, 350, 146])
+    assert list(post.mean()["segment"].values) == ["north", "south", "west"]
+    assert post.median()["p"].values == pytest.approx(truth.median(), rel=1e-12)
+    found = post.probability(lambda p: p > 0.06)
+    assert (abs(found.value["value"] - truth.sf(0.06)) <= found.error["value"]).all()
+
+
+def test_many_conjugate_groups_are_saved_as_their_parameters(tmp_path):
+    a = np.linspace(2, 50, 5000)
+    post = bpe.exact(build(lambda: pm.Beta("p", a, 20)))
+    post.save(path := tmp_path / "post.nc")
+    loaded, truth = bpe.load(path), stats.beta(a, 20)
+    assert path.stat().st_size < 10**7 and loaded.summary().equals(post.summary())
+    assert loaded.quantile(1e-9)["p"].values == pytest.approx(truth.ppf(1e-9), rel=1e-10)
+    total = loaded.estimate(bpe.losses.Squared(), lambda p: p.sum(axis=0))
+    assert abs(total.value["value"] - truth.mean().sum()) < ERRORS * total.error["value"]
+    assert total.error["value"] < 1.5 * np.sqrt(truth.var().sum() / 4000)
+
+
+@pytest.mark.slow
+def test_a_large_hierarchy_is_saved_with_fewer_draws_and_levels(tmp_path):
+    y = np.random.default_rng(0).normal(0, 1.5, 4000)
+    post = bpe.exact(build(lambda: pm.Normal("y", pm.Normal("a", 0, pm.HalfNormal("tau"), shape=4000), 1, observed=y)))
+    post.save(path := tmp_path / "post.nc")
+    loaded = bpe.load(path)
+    assert path.stat().st_size < 4 * 10**7 and loaded.summary().equals(post.summary())
+    for loss, of in ((bpe.losses.Pinball(0.83), "a"), (bpe.losses.Squared(), lambda a: a[0] - a[1])):
+        new, old = loaded.estimate(loss, of), post.estimate(loss, of)
+        assert (abs(new.value - old.value) <= ERRORS * (new.error + old.error)).to_dataarray().all()
 
 
 def test_damaged_and_newer_files(tmp_path):

@@ -14,14 +14,21 @@ from bayespe.numerics.breaks import crossings
 from bayespe.numerics.integrate.tabulate import tabulate
 from bayespe.numerics.line import finite_or
 
-#: The table has the quantiles at the Normal CDF of these.
-SCORES = np.linspace(-6.4, 6.4, 257)
+#: A table has the quantiles at evenly spaced Normal scores, this far on each side.
+_REACH = 6.4
+#: A variable with more elements gets a coarser table.
+_MOST_FINE = 1000
 #: The probability beyond the table on each side.
-_BEYOND = special.ndtr(SCORES[0])
+_BEYOND = special.ndtr(-_REACH)
 #: An expectation that may owe a larger part of itself to the tails beyond the table is withheld.
 _LARGEST_RIM = 0.01
 #: The most probabilities of a discrete quantity that are saved.
 _MOST_PROBABILITIES = 2**20
+
+
+def table_of(law: Law) -> Array:
+    levels = 257 if law.size <= _MOST_FINE or law.discrete else 65
+    return law.spread(special.ndtr(np.linspace(-_REACH, _REACH, levels)))
 
 
 def probabilities_of(law: Law, table: Array) -> Array | None:
@@ -44,6 +51,7 @@ class Tabulated(Law):
     def __init__(self, table: Array, floor: Array, discrete: bool, noise: Array | float = 0.0) -> None:
         self.table, self.floor, self.discrete, self.size = table, finite_or(floor, 0), discrete, len(table)
         self.noise, self.rows = np.broadcast_to(noise, self.size), np.arange(self.size)[:, None]
+        self.levels = np.linspace(-_REACH, _REACH, table.shape[1])
 
     @property
     def unseen(self) -> Array:
@@ -52,10 +60,10 @@ class Tabulated(Law):
     @cached_property
     def _cubics(self) -> dict[int, Array]:
         table = np.nan_to_num(self.table)
-        return {k: scipy.interpolate.PchipInterpolator(SCORES[::k], table[:, ::k], axis=1).c for k in (1, 2)}
+        return {k: scipy.interpolate.PchipInterpolator(self.levels[::k], table[:, ::k], axis=1).c for k in (1, 2)}
 
     def _at(self, z: Array, element: Array, step: int = 1) -> Array:
-        z, knots = np.clip(z, SCORES[0], SCORES[-1]), SCORES[::step]
+        z, knots = np.clip(z, -_REACH, _REACH), self.levels[::step]
         index = np.clip(np.searchsorted(knots, z) - 1, 0, len(knots) - 2)
         values = np.polyval(self._cubics[step][:, index, element], z - knots[index])
         return np.rint(values) if self.discrete else values
@@ -73,7 +81,8 @@ class Tabulated(Law):
 
     def spread_error(self, q: Array) -> Array:
         # The two tables meet at every other entry, and by chance between, so the gap is taken over a whole cell.
-        z, doubt = special.ndtri(q)[:, None] + np.linspace(-0.05, 0.05, 5), np.sqrt(q * (1 - q) * self.noise)
+        cell = self.levels[1] - self.levels[0]
+        z, doubt = special.ndtri(q)[:, None] + np.linspace(-cell, cell, 5), np.sqrt(q * (1 - q) * self.noise)
         fine = self._at(z, self.rows)
         gap = np.ptp(fine, axis=1) / 2 if self.discrete else np.abs(fine - self._at(z, self.rows, 2)).max(axis=1)
         scatter = np.ptp(self.spread(np.clip(q[:, None] + doubt[:, None] * [-2, 2], 0, 1)), axis=1) / 4
@@ -91,9 +100,9 @@ class Tabulated(Law):
 
     def _within(self, g: Function, breaks: Array | None) -> Numbers:
         """E[g], with the tails beyond the table drawn in to its ends."""
-        grid, cuts = np.tile(SCORES, (self.size, 1)), [np.tile(SCORES[[0, -1]], (self.size, 1))]
+        grid, cuts = np.tile(self.levels, (self.size, 1)), [np.tile(self.levels[[0, -1]], (self.size, 1))]
         if self.discrete:  # The steps are not known to better than a cell, which moving them by as much shows.
-            z = np.linspace(SCORES[0], SCORES[-1], 2049)
+            z = np.linspace(-_REACH, _REACH, 2049)
             sums = [g(self._at(z + k, self.rows), self.rows) @ special.softmax(-(z**2) / 2) for k in (0, -0.025, 0.025)]
             return Numbers.of(sums[0], np.ptp(sums, axis=0))
 
@@ -109,11 +118,13 @@ class Tabulated(Law):
 
     @np.errstate(all="ignore")  # The function is the user's.
     def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
-        found, weights = self._within(g, breaks), special.softmax(-(SCORES**2) / 2)
+        found, weights = self._within(g, breaks), special.softmax(-(self.levels**2) / 2)
         values = np.broadcast_to(g(self.table, self.rows), self.table.shape)
         # A tail that grows as fast as the probability falls does not add up.
-        ends, inner = np.abs(values[:, [0, -1]]), np.abs(values[:, [8, -9]])
-        growth = np.where(inner > 0, np.log(ends / inner) / np.log(special.ndtr(SCORES[8]) / _BEYOND), 0).clip(0, 0.999)
+        step = len(self.levels) // 32
+        ends, inner = np.abs(values[:, [0, -1]]), np.abs(values[:, [step, -step - 1]])
+        fall = np.log(special.ndtr(self.levels[step]) / _BEYOND)
+        growth = np.where(inner > 0, np.log(ends / inner) / fall, 0).clip(0, 0.999)
         rim = (3 * _BEYOND * ends / (1 - growth)).sum(axis=1)
         scatter = np.sqrt(self.noise * ((values - found.value[:, None]) ** 2 @ weights))
         heavy = (rim > _LARGEST_RIM * np.abs(values) @ weights) & (growth.max(axis=1) > 0.5)
@@ -126,7 +137,7 @@ class Tabulated(Law):
             found = [np.unique(row, return_counts=True) for row in values]
             return Numbers.of([x[n.argmax()] for x, n in found], [np.ptp(x[n >= 0.9 * n.max()]) / 2 for x, n in found])
         with np.errstate(divide="ignore", invalid="ignore"):  # Entries may be equal.
-            best = finite_or(np.diff(special.ndtr(SCORES)) / np.diff(self.table), 0).argmax(axis=1)
+            best = finite_or(np.diff(special.ndtr(self.levels)) / np.diff(self.table), 0).argmax(axis=1)
         ends = self.table[self.rows, best[:, None] + np.arange(2)]
         return Numbers.of(ends.mean(axis=1), np.ptp(ends, axis=1) + self.floor, Status.INTERIOR)
 

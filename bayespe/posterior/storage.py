@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from scipy import special
 
 from bayespe.errors import InputError, Unavailable
 from bayespe.estimates.derived import from_marginals
@@ -23,19 +22,24 @@ from bayespe.labels import Layout, name_in_draws
 from bayespe.laws.controls import Controls
 from bayespe.laws.density import Density
 from bayespe.laws.draws import Chains
+from bayespe.laws.families import NAMED, Gamma, NamedDensity
 from bayespe.laws.joint import Points
 from bayespe.laws.law import Known, Law
-from bayespe.laws.tabulated import SCORES, Tabulated, TabulatedCounts, probabilities_of
+from bayespe.laws.mapped import Mapped
+from bayespe.laws.tabulated import Tabulated, TabulatedCounts, probabilities_of, table_of
 from bayespe.numbers import STATUSES, Array, Numbers, Status
 from bayespe.pipeline.route import Fit
 from bayespe.posterior.evidence import evidence
+from bayespe.posterior.stored_draws import fewer_draws, redrawable
 from bayespe.posterior.stored_labels import decoded, encoded, for_netcdf, from_netcdf
 from bayespe.sampling.bridge import Evidence
 from bayespe.sampling.diagnostics import Diagnostics
 from bayespe.sampling.request import Request
 from bayespe.validation.result import EXACT, Validation
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+#: The most numbers that a loaded posterior draws afresh, where its file has few draws.
+_MOST_REDRAWN = 10**8
 _PER_ELEMENT = ("r_hat", "ess_bulk", "ess_tail")
 _VERDICT = ("verdict", "p_value", "alpha", "findings", "detectable_shift", "detectable_scale", "tested", "unseen")
 
@@ -46,10 +50,11 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
     if isinstance(source, StoredSource):
         return source.whole
     arrays: dict[str, Array] = {}
-    variables, layouts = [], {name: quantity.layout for name, quantity in source.quantities.items()}
-    exact_draws = (
-        source.draws(4000, np.random.default_rng(0)) if fit.draws and not isinstance(source, SampledSource) else None
-    )
+    variables: list[dict[str, Any]] = []
+    layouts = {name: quantity.layout for name, quantity in source.quantities.items()}
+    fewer, independent, exact_draws = fewer_draws(fit), redrawable(source), None
+    if fit.draws and not isinstance(source, SampledSource):
+        exact_draws = source.draws(4 * (fewer or 1000), np.random.default_rng(0))
     for number, (name, quantity) in enumerate(source.quantities.items()):
         layout = quantity.layout
         variables.append(
@@ -65,8 +70,12 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
         )
         for field in Numbers.ARRAYS:
             arrays[f"{field}_{number}"] = np.stack([getattr(found[name], field) for found in answers.values()])
-        if not isinstance(law := source.law(quantity), Chains):
-            arrays[f"quantiles_{number}"], arrays[f"unseen_{number}"] = law.spread(special.ndtr(SCORES)), law.unseen
+        if isinstance(law := source.law(quantity), NamedDensity) and type(law) in NAMED.values():
+            options = {"power": law.power} if isinstance(law, Gamma) else {}
+            variables[-1]["family"] = {"name": type(law).__name__, "parameters": list(law.parameters), **options}
+            variables[-1]["independent"], arrays[f"parameters_{number}"] = name in independent, np.stack(law.at())
+        elif not isinstance(law, Chains):
+            arrays[f"quantiles_{number}"], arrays[f"unseen_{number}"] = table_of(law), law.unseen
             if (probabilities := probabilities_of(law, arrays[f"quantiles_{number}"])) is not None:
                 arrays[f"probabilities_{number}"] = probabilities
         if (bounds := law.bounds() if isinstance(law, Density) else source.region.bounds.get(name)) is not None:
@@ -95,7 +104,7 @@ def stored_tree(fit: Fit, tree: xr.DataTree, answers: Mapping[str, Mapping[str, 
         record["evidence"] = asdict(evidence(source))
     except Unavailable as error:
         record["evidence"] = str(error)
-    if isinstance(source, SampledSource) and (controls := source.sample.controls) is not None:
+    if isinstance(source, SampledSource) and not fewer and (controls := source.sample.controls) is not None:
         arrays["controls"], record["lost"] = np.stack([controls.draws, controls.gradients]), controls.lost
     if (validation := fit.validation) is not None:
         table = validation.table
@@ -207,7 +216,10 @@ class StoredSource(Source):
             self._answers |= {
                 (key, name): Numbers(value[i], error[i], codes[code[i]], routes[i]) for i, key in enumerate(keys)
             }
-            if f"quantiles_{number}" in own:
+            if family := dict(variable.get("family", {})):
+                parameters = dict(zip(family.pop("parameters"), own[f"parameters_{number}"].values, strict=True))
+                self._marginals[name] = NAMED[family.pop("name")](**parameters, **family)
+            elif f"quantiles_{number}" in own:
                 self._marginals[name] = self._marginal(own, number, name)
             if f"bounds_{number}" in own:
                 bounds[name] = own[f"bounds_{number}"].values[..., None]
@@ -218,6 +230,7 @@ class StoredSource(Source):
                     if f"draws_{number}" in own
                     else np.moveaxis(chains.reshape(*chains.shape[:2], -1), 2, 0)
                 )
+        self._independent = [v["name"] for v in self.record["variables"] if v.get("independent")]
         ordered = tuple((tuple(a), tuple(b)) for a, b in self.record.get("ordered", ()))
         self.region = Region(bounds, ordered, frozenset(self.record.get("tied", ())))
         self._controls = (
@@ -235,11 +248,15 @@ class StoredSource(Source):
         return not self.record.get("marginal_map")
 
     def answer(self, quantity: Quantity, ask: Ask) -> Numbers:
-        if quantity.variable or not quantity.needs or isinstance(self.law(quantity), Chains):
+        if quantity.variable or not quantity.needs or isinstance(law := self.law(quantity), Chains):
             saved = self._answers.get(("median", quantity.variable))
             return super().answer(quantity, ask).by(saved.route if saved else "draws")
         # A table is coarse across a gap between modes, where the draws may do better.
         tabled = super().answer(quantity, ask).by(self._answers["median", min(quantity.needs)].route)
+        if all(isinstance(self._marginals.get(name), NamedDensity) for name in quantity.needs) and isinstance(
+            law, Mapped
+        ):
+            return tabled
         drawn = ask(self.with_tails(self._sampled(quantity, np.ones(quantity.layout.size, bool)), quantity))
         return drawn.by("draws") if drawn.error.sum() < tabled.error.sum() else tabled
 
@@ -266,13 +283,28 @@ class StoredSource(Source):
         return law
 
     def _sampled(self, quantity: Quantity, wanted: Array) -> Law:
+        if (fresh := self._redrawn(quantity)) is not None:
+            return Chains(quantity.compute(fresh)[wanted].reshape(wanted.sum(), 4, -1), discrete=quantity.discrete)
         if not quantity.needs <= set(self._draws):
             return Known(Numbers.withheld(int(wanted.sum()), Status.UNRELIABLE))
         shape = self._draws[min(quantity.needs)].shape[1:]
         values = quantity.compute({name: self._draws[name].reshape(-1, shape[0] * shape[1]) for name in quantity.needs})
         return Chains(values[wanted].reshape(-1, *shape), self._controls, discrete=quantity.discrete)
 
+    def _redrawn(self, quantity: Quantity) -> Points | None:
+        """New draws of what the quantity needs, if they can be made and would be more than the file has."""
+        size = max(quantity.layout.size, sum(self.quantities[name].layout.size for name in quantity.needs))
+        count, saved = 4 * min(1000, _MOST_REDRAWN // (4 * size)), self._draws.get(min(quantity.needs))
+        if not quantity.needs <= set(self._independent) or count <= (0 if saved is None else saved[0].size):
+            return None
+        return self._fresh(count, np.random.default_rng(0), quantity.needs)
+
+    def _fresh(self, count: int, rng: np.random.Generator, names: frozenset[str]) -> Points:
+        return {name: self._marginals[name].random(count, rng) for name in sorted(names)}  # type: ignore[attr-defined]
+
     def draws(self, count: int, rng: np.random.Generator, names: frozenset[str] | None = None) -> Points:
+        if names and names <= set(self._independent):
+            return self._fresh(count, rng, names)
         flat = {name: x.reshape(len(x), -1) for name, x in self._draws.items()}
         blank = {name: np.ones((quantity.layout.size, count)) for name, quantity in self.quantities.items()}
         # Without draws only functions of one element are answered, for which the marginals will do.
