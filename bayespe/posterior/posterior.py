@@ -46,6 +46,7 @@ from bayespe.posterior.evidence import evidence, evidences
 from bayespe.posterior.predictive import predictive_fit
 from bayespe.posterior.sensitivity import Sensitivity, sensitivity
 from bayespe.posterior.storage import from_tree, stored_tree, write
+from bayespe.posterior.stored_draws import saved_groups
 from bayespe.sampling.bridge import Evidence
 from bayespe.sampling.diagnostics import Diagnostics
 from bayespe.sampling.request import Request, whole_seed
@@ -657,7 +658,7 @@ class Posterior:
         ends = self._ends(0.95, "eti", quantities)
         return stored_tree(
             self._fit,
-            self.idata,
+            saved_groups(self._fit, lambda: self.idata, self.to_arviz),
             self._source.point_estimates(quantities) | {f"eti 0.95 {side}": ends[side] for side in (0, 1)},
         )
 
