@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from bayespe.api import exact, fit, from_draws, load, validate
     from bayespe.classical.estimators import compare_estimators, mle, moments
     from bayespe.decision.least_favourable import Minimax, minimax
+    from bayespe.decision.powers import Power, power
     from bayespe.decision.risks import Risk, bayes_risk, risk
     from bayespe.errors import BayespeError, InputError, ModelError, NoExactPosterior, Unavailable
     from bayespe.labels import Estimate
@@ -30,6 +31,7 @@ _HOMES = {
     "errors": "BayespeError InputError ModelError NoExactPosterior Unavailable",
     "classical.estimators": "compare_estimators mle moments",
     "decision.least_favourable": "Minimax minimax",
+    "decision.powers": "Power power",
     "decision.risks": "Risk bayes_risk risk",
     "sampling.bridge": "Evidence",
     "labels": "Estimate",
@@ -42,9 +44,9 @@ _HOMES = {
 
 __all__ = [
     "BayespeError", "Calibration", "Decision", "Estimate", "Evidence", "Fits", "InputError", "Minimax", "ModelError",
-    "NoExactPosterior", "Posterior", "Risk", "SamplerReport", "Status", "Unavailable", "Validation", "bayes_risk",
-    "calibrate", "check_sampler", "compare_estimators", "exact", "fit", "fit_many", "from_draws", "load",
-    "losses", "minimax", "mle", "moments", "priors", "risk", "testing", "validate",
+    "NoExactPosterior", "Posterior", "Power", "Risk", "SamplerReport", "Status", "Unavailable", "Validation",
+    "bayes_risk", "calibrate", "check_sampler", "compare_estimators", "exact", "fit", "fit_many", "from_draws", "load",
+    "losses", "minimax", "mle", "moments", "power", "priors", "risk", "testing", "validate",
 ]  # fmt: skip
 
 

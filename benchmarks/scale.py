@@ -43,7 +43,7 @@ def intercepts(groups):
 
 def saved(post):
     with tempfile.TemporaryDirectory() as folder:
-        _, seconds = timed(lambda: post.save(path := Path(folder, "post.nc")) or path)
+        _, seconds = timed(lambda: post.save(Path(folder, "post.nc")))
         return f"{Path(folder, 'post.nc').stat().st_size / 1e6:.1f} MB, {seconds}"
 
 
@@ -73,8 +73,22 @@ def loss():
     )
 
 
+def power():
+    def prior(name, weights, *parts):
+        return pm.Mixture(name, weights, [pm.Beta.dist(*part) for part in parts])
+
+    with pm.Model() as model:
+        control = prior("control", [0.5, 0.3, 0.2], (25, 75), (4, 11), (1, 1))
+        treated = prior("treated", [0.5, 0.5], (4, 6), (1, 1))
+        pm.Binomial("y_control", 200, control, observed=0)
+        pm.Binomial("y_treated", 200, treated, observed=0)
+    at = {"control": 0.25, "treated": np.linspace(0.01, 0.99, 100)}
+    found, seconds = timed(lambda: bpe.power(model, lambda treated, control: treated > control, at=at))
+    return f"Power at 100 true values, two arms of 200: {seconds}, errors below {found.error.max():.1g}"
+
+
 if __name__ == "__main__":
-    WORK = {work.__name__: work for work in (save, hierarchy, sampled, decide, loss)}
+    WORK = {work.__name__: work for work in (save, hierarchy, sampled, decide, loss, power)}
     rates(3).estimate(lambda p, a: abs(a - p))  # Imports.
     for name in sys.argv[1:] or WORK:
         print(WORK[name](), flush=True)

@@ -83,10 +83,28 @@ def _parser() -> argparse.ArgumentParser:
     own = command("summarise", "Estimate from draws that any sampler made.", model="--model")
     draws(own)
     outputs(own)
-    own = command("risk", "Compare estimation rules by their risk.")
-    own.add_argument(
-        "data", nargs="?", metavar="DATA", help="a data file, which sets the size and the covariates of a data set"
-    )
+
+    def repeating(name: str, text: str, without_at: str) -> argparse.ArgumentParser:
+        own = command(name, text)
+        own.add_argument(
+            "data", nargs="?", metavar="DATA", help="a data file, which sets the size and the covariates of a data set"
+        )
+        own.add_argument(
+            "--at",
+            action="append",
+            default=[],
+            metavar="NAME=POINTS",
+            help=f"true values, as START:STOP:COUNT or a list; NAME[0] is an element; by default {without_at}",
+        )
+        own.add_argument("--seed", type=int, help="the same seed gives the same numbers")
+        own.add_argument("--plot", metavar="FILE", help="save the curves as a picture")
+        return own
+
+    own = repeating("power", "Give the chance that a study succeeds.", "averaged over the prior")
+    own.add_argument("--event", required=True, help="a condition on the variables, such as 'treated > control'")
+    own.add_argument("--level", type=float, default=0.975, help="the probability that it must exceed (default 0.975)")
+    own.add_argument("--simulations", type=int, help="data sets for each point, where they must be simulated")
+    own = repeating("risk", "Compare estimation rules by their risk.", "across the prior")
     own.add_argument(
         "--rule",
         action="append",
@@ -97,16 +115,7 @@ def _parser() -> argparse.ArgumentParser:
         default="squared",
         help="squared, absolute, relative, stein, pinball:Q, linex:C, huber:DELTA or zero-one:TOLERANCE",
     )
-    own.add_argument(
-        "--at",
-        action="append",
-        default=[],
-        metavar="NAME=POINTS",
-        help="START:STOP:COUNT or a list; by default across the prior",
-    )
     own.add_argument("--bayes", action="store_true", help="give the Bayes risk instead")
-    own.add_argument("--seed", type=int)
-    own.add_argument("--plot", metavar="FILE", help="save the risk curves as a picture")
     own = command("validate", "Test draws against their model. Exits with 0 if passed, 1 if failed, 3 if inconclusive.")
     draws(own)
     own.add_argument("--alpha", type=float, default=0.001, help="the false-alarm rate (default 0.001)")

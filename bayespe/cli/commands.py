@@ -36,6 +36,7 @@ def run(options: argparse.Namespace) -> int:
         "exact": _estimate,
         "summarise": _summarise,
         "risk": _risk,
+        "power": _power,
         "validate": _validate,
         "check": _check,
     }[options.command]
@@ -159,7 +160,8 @@ def _verdict(found: Any) -> dict[str, Any]:
 
 
 def _risk(options: argparse.Namespace) -> Result:
-    from bayespe.cli.inputs import gather, pairs
+    from bayespe.cli.inputs import gather
+    from bayespe.cli.questions import true_values
 
     name, _, number = options.loss.lower().replace("_", "-").partition(":")
     try:
@@ -172,7 +174,7 @@ def _risk(options: argparse.Namespace) -> Result:
     if options.bayes:
         found = bpe.bayes_risk(model, rules, loss, seed=options.seed)
     else:
-        at = {name: _points(text) for name, text in pairs(options.at, "--at").items()} or _across_prior(model)
+        at = true_values(options.at, model) or _across_prior(model)
         found = bpe.risk(model, rules, loss, at=at, seed=options.seed)
     if options.plot:
         save_figure(found.plot(), options.plot)
@@ -188,20 +190,28 @@ def _risk(options: argparse.Namespace) -> Result:
     )
 
 
-def _points(text: str) -> Any:
-    import numpy as np
+def _power(options: argparse.Namespace) -> Result:
+    from bayespe.cli.inputs import gather
+    from bayespe.cli.questions import event_of, true_values
 
-    try:
-        if ":" not in text:
-            return [float(part) for part in text.split(",")]
-        start, stop, count = text.split(":")
-        if int(count) > 10**5:
-            raise ValueError
-        return np.linspace(float(start), float(stop), int(count))
-    except ValueError:
-        raise InputError(
-            f"--at takes START:STOP:COUNT, with up to 100000 points, or a list of numbers; not '{text}'."
-        ) from None
+    inputs = gather(options)
+    model = inputs.model()
+    found = bpe.power(
+        model,
+        event_of(options.event, model),
+        level=options.level,
+        at=true_values(options.at, model) or None,
+        seed=options.seed,
+        simulations=options.simulations,
+    )
+    if options.plot:
+        save_figure(found.plot(), options.plot)
+    notes = [*inputs.notes, *found.notes]
+    return (
+        lambda: "\n".join([*inputs.notes, repr(found)]),
+        lambda: {"method": found.method, "level": found.level, "power": found.table.to_dict("list"), "notes": notes},
+        0,
+    )
 
 
 def _across_prior(model: Any) -> dict[str, Any]:

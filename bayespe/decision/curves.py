@@ -9,10 +9,11 @@ from scipy import interpolate, ndimage, special
 
 from bayespe import losses
 from bayespe.decision.least_favourable import MinimaxRule
+from bayespe.decision.repeats import affordable, drawn, repeated
 from bayespe.decision.rules import apply_rule, for_one_data_set, is_sampled
 from bayespe.decision.statistic import Statistic, find_statistic
 from bayespe.decision.sufficiency import sees_only_statistic
-from bayespe.estimates.quantity import count_of, of_model
+from bayespe.estimates.quantity import of_model
 from bayespe.laws.density import Density
 from bayespe.laws.joint import Points
 from bayespe.model.families import family_of
@@ -23,8 +24,8 @@ from bayespe.numerics import chains
 from bayespe.numerics.breaks import all_crossings
 from bayespe.numerics.integrate.tabulate import tabulate
 from bayespe.numerics.line import Line, finite_or
-from bayespe.pipeline.batches.tasks import Portable, run_tasks
-from bayespe.solvers.prior import draw_data, draw_prior, prior_of, require_generative
+from bayespe.pipeline.batches.tasks import Portable
+from bayespe.solvers.prior import draw_data, prior_of, require_generative
 from bayespe.solvers.quadrature import MANY
 from bayespe.solvers.solution import solve
 
@@ -76,10 +77,10 @@ def _is_function_of(statistic: Statistic, problem: Problem, rule: Any, theta: Ar
     if not callable(rule):
         return True
     if statistic.discrete:  # Simulated counts could be all zero.
-        drawn = rng.integers(2, size=(*statistic.shape, 32)) * 1.0
+        sets = rng.integers(2, size=(*statistic.shape, 32)) * 1.0
     else:
-        drawn = draw_data(spec, {statistic.name: rng.choice(theta, (1, 32))}, rng, 32)[name]
-    pairs = np.stack([drawn, statistic.data(statistic.of(drawn))[name]], axis=-1).reshape(*statistic.shape, -1)
+        sets = draw_data(spec, {statistic.name: rng.choice(theta, (1, 32))}, rng, 32)[name]
+    pairs = np.stack([sets, statistic.data(statistic.of(sets))[name]], axis=-1).reshape(*statistic.shape, -1)
     if isinstance(rule, MinimaxRule):  # It is a function of the statistic of its own model, which may be another.
         own = rule.statistic_of(pairs)
         return np.allclose(own[::2], own[1::2], rtol=1e-12, atol=1e-12 * statistic.width)
@@ -251,8 +252,8 @@ def _losses(job: Portable, points: Points | None, count: int, seed: tuple[int, i
     """
     spec, (rules, loss, names) = job.spec, job.extras
     rng = np.random.default_rng(seed)
-    points = {k: np.repeat(x, count, axis=1) for k, x in points.items()} if points else draw_prior(spec, count, rng)
-    data, truth = draw_data(spec, points, rng, count), _truth(spec, names, points)
+    points, data = drawn(spec, points, count, rng)
+    truth = _truth(spec, names, points)
     actions = np.stack([apply_rule(spec, rule, loss, names, data, int(rng.integers(2**31))) for rule in rules.values()])
     with np.errstate(all="ignore"):
         each, centre = loss(truth, actions).sum(axis=1), np.median(actions, axis=2, keepdims=True)
@@ -272,20 +273,16 @@ def simulated(problem: Problem, points: Points | None, seed: int, simulations: i
         built_in = [rule for rule in problem.rules.values() if isinstance(rule, str)]
         closed = not {"mle", "moments"} & set(built_in) and (not built_in or solve(spec, MANY).method == "closed_form")
         small = sum(map(spec.size, spec.parameters)) == 1
-        simulations = (
+        usual = (
             200 if any(is_sampled(spec, rule) for rule in built_in) else 40_000 if closed else 4000 if small else 1000
         )
-        simulations //= int(np.clip(count_of(points or {}) / 10, 1, 10))
-        simulations = max(200, min(simulations, 4 * 10**7 // sum(spec.evaluate(f.logp).size for f in spec.observed)))
-    grid = [points and {k: x[:, i : i + 1] for k, x in points.items()} for i in range(count_of(points or {}))]
-    counts = [len(part) for part in np.array_split(range(simulations), 4)]
+        simulations = affordable(spec, points, usual)
     job = Portable(problem.model, problem.data, (problem.rules, problem.loss, problem.names), spec)
-    tasks = [(job, point, count, (seed, part)) for point in grid for part, count in enumerate(counts)]
-    done = dict(run_tasks(_losses, tasks, executor))
-    value, error, bias = np.zeros((3, len(problem.rules), len(grid)))
+    done = repeated(_losses, job, points, seed, simulations, executor)
+    value, error, bias = np.zeros((3, len(problem.rules), len(done)))
     paired = np.zeros((len(problem.rules), *value.shape))
-    for point in range(len(grid)):
-        own, offsets, jumps = zip(*(done[4 * point + part] for part in range(4)), strict=True)
+    for point, parts in enumerate(done):
+        own, offsets, jumps = zip(*parts, strict=True)
         x = np.concatenate(own, axis=1)
         heavy = chains.tail_shape(np.nan_to_num(x, posinf=0)) > _HEAVIEST_TAIL
         value[:, point] = np.where(heavy, np.nan, x.mean(axis=1))

@@ -8,29 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bayespe import losses
-from bayespe.arguments import (
-    Data,
-    Executor,
-    Model,
-    Names,
-    Seed,
-    check_executor,
-    labelled,
-    one_of,
-    real_array,
-    refusal,
-    some_of,
-    whole_number,
-)
+from bayespe.arguments import Data, Executor, Model, Names, Seed, labelled, one_of, some_of
 from bayespe.decision.curves import Curves, Problem, over_prior, simulated, summed
+from bayespe.decision.repeats import AT, as_given, simulation_of, true_values
 from bayespe.decision.rules import check_rule
-from bayespe.errors import InputError, ModelError
-from bayespe.graph.nodes import walk
-from bayespe.laws.joint import Points
+from bayespe.errors import ModelError
 from bayespe.model.read import read
 from bayespe.model.support import find_support
 from bayespe.numbers import Array
-from bayespe.sampling.request import whole_seed
 from bayespe.solvers.prior import require_proper_prior
 
 if TYPE_CHECKING:
@@ -39,8 +24,6 @@ if TYPE_CHECKING:
 
 type Rule = str | Callable[..., ArrayLike | Mapping[str, ArrayLike]]
 type Rules = Rule | Sequence[Rule] | Mapping[str, Rule]
-
-_FEWEST_SIMULATIONS = 20
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -138,15 +121,6 @@ def _rules(rule: Any) -> dict[str, Any]:
     return rules
 
 
-def _simulation(
-    seed: Seed, simulations: int | None, executor: Executor | None
-) -> tuple[int, int | None, Executor | None]:
-    """Checked whether or not a simulation turns out to be needed."""
-    check_executor(executor)
-    count = None if simulations is None else whole_number("simulations", simulations, _FEWEST_SIMULATIONS)
-    return whole_seed(seed), count, executor
-
-
 def risk(
     model: Model,
     rule: Rules,
@@ -187,13 +161,12 @@ def risk(
     Risk
         The risk at each point, and which rules dominate.
     """
-    labelled("at", at, "a dict of each parameter's points, such as {'p': [0.1, 0.5]}")
-    simulation = _simulation(seed, simulations, executor)
+    labelled("at", at, AT)
+    simulation = simulation_of(seed, simulations, executor)
     problem = _problem(model, data, rule, loss, of, at)
-    points = _grid(problem, at)
+    points = true_values(problem.spec, at, problem.names)
     curves = summed(problem, points) or simulated(problem, points, *simulation)
-    shown = {name: np.moveaxis(x.reshape(*problem.spec.shape(name), -1), -1, 0) for name, x in points.items()}
-    return _result(problem, curves, shown, isinstance(rule, Mapping | list | tuple))
+    return _result(problem, curves, as_given(problem.spec, points), isinstance(rule, Mapping | list | tuple))
 
 
 def bayes_risk(
@@ -233,47 +206,11 @@ def bayes_risk(
     Risk
         One number for each rule.
     """
-    simulation = _simulation(seed, simulations, executor)
+    simulation = simulation_of(seed, simulations, executor)
     problem = _problem(model, data, rule, loss, of, {})
     require_proper_prior(problem.spec, "The Bayes risk")
     curves = over_prior(problem) or simulated(problem, None, *simulation)
     return _result(problem, curves, {}, isinstance(rule, Mapping | list | tuple))
-
-
-def _grid(problem: Problem, at: Mapping[str, Any]) -> Points:
-    spec, points = problem.spec, {}
-    needed = frozenset().union(
-        *(factor.logp.free for factor in spec.observed), *(spec.node(name).free for name in problem.names)
-    )
-    for name in sorted(needed - set(at)):
-        raise InputError(f"at needs a value for '{name}' too.")
-    for name, given in at.items():
-        x, shape = real_array(f"at['{name}']", given).astype(float), spec.shape(name)
-        if x.shape != shape and x.shape[1:] != shape:
-            raise InputError(
-                f"Each point of '{name}' must have the shape {shape}, but at gives an array of shape {x.shape}."
-            )
-        points[name] = x.reshape(-1, spec.size(name)).T
-        if not np.isfinite(x).all() or not x.size:
-            raise refusal(f"at['{name}']", "one or more finite numbers", given)
-        if spec.parameters[name].discrete and (x != np.rint(x)).any():
-            raise refusal(f"at['{name}']", "whole numbers, as the variable is discrete", given)
-    if len(counts := {x.shape[1] for x in points.values()} - {1}) > 1:
-        raise InputError(f"The parameters in at have different numbers of points: {sorted(counts)}.")
-    points = {name: np.broadcast_to(x, (len(x), max(counts, default=1))) for name, x in points.items()}
-    # The true value may lie outside the prior's support, but not outside the likelihood's.
-    for factor in spec.observed:
-        checks = [
-            c
-            for node in walk([factor.logp])
-            if node.kind == "Check"
-            for c in node.args[1:]
-            if c.free and not c.data & factor.value.data  # type: ignore[union-attr]
-        ]
-        for holds in spec.run(checks, points) if checks and factor.distribution.family != "Uniform" else ():
-            for index in np.flatnonzero(~holds.all(axis=0))[:1]:
-                raise InputError(f"Point {index} of at is not a valid parameter for '{factor.name}'.")
-    return points
 
 
 def _result(problem: Problem, curves: Curves, at: Mapping[str, Array], several: bool) -> Risk:

@@ -9,15 +9,14 @@ from bayespe import losses
 from bayespe.actions import bayes_action
 from bayespe.arguments import real_array, refusal
 from bayespe.classical.matching import Matching
+from bayespe.decision.repeats import batches, posteriors
 from bayespe.errors import InputError, ModelError
 from bayespe.estimates.quantity import arguments_of, at_point, batched, of_model
+from bayespe.estimates.source import Source
 from bayespe.functions import by_name
-from bayespe.model.data import with_data_sets
 from bayespe.model.spec import Spec
 from bayespe.model.support import find_support
 from bayespe.numbers import Array
-from bayespe.pipeline.route import OneAtATime, run
-from bayespe.sampling.request import Request
 from bayespe.solvers.likelihood import likelihood_of, maximum
 from bayespe.solvers.quadrature import MANY
 from bayespe.solvers.solution import solve
@@ -43,21 +42,10 @@ def apply_rule(
     """The estimates of the named variables, with a row for each element and a column for each data set."""
     if callable(rule):
         return _by_function(spec, rule, names, data)
-    count = next(iter(data.values())).shape[-1]
-    step = max(1, min(20_000, 2 * 10**6 // sum(x[..., 0].size for x in data.values())))
-    parts = [
-        with_data_sets(spec, {name: x[..., i : i + step] for name, x in data.items()}) for i in range(0, count, step)
-    ]
-    return np.concatenate([_built_in(part, rule, loss, names, seed + i * step) for i, part in enumerate(parts)], axis=1)
+    return np.hstack([_built_in(part, rule, loss, names, seed + first) for first, part in batches(spec, data)])
 
 
 def _built_in(spec: Spec, rule: str, loss: losses.Loss, names: Sequence[str], seed: int) -> Array:
-    def halves() -> Array:
-        parts = np.array_split(np.arange(spec.batch), 2)
-        return np.concatenate(
-            [_built_in(spec.take(part), rule, loss, names, seed + int(part[0])) for part in parts], axis=1
-        )
-
     try:
         if rule in ("mle", "moments"):
             support, likelihood, quantities = find_support(spec), likelihood_of(spec, "prior"), of_model(spec)
@@ -69,19 +57,22 @@ def _built_in(spec: Spec, rule: str, loss: losses.Loss, names: Sequence[str], se
             return np.concatenate([at_point(quantities[name], point, quantities).value for name in names]).reshape(
                 -1, spec.batch
             )
-        source = run(spec, MANY, Request(seed=seed, chains=2)).source
-    except OneAtATime:
-        return halves()
+        own = _BAYESIAN.get(rule, loss)
+        return np.hstack(
+            [_actions(source, own, names).reshape(-1, part.batch) for part, source in posteriors(spec, seed)]
+        )
     except ModelError as error:
         raise ModelError(f"The rule '{rule}' fails on some data that the model can produce. {error}") from None
-    own = _BAYESIAN.get(rule, loss)
+
+
+def _actions(source: Source, loss: losses.Loss, names: Sequence[str]) -> Array:
     found = [
         source.at_mode(quantity)
-        if own == losses.ZeroOne()
-        else source.answer(quantity, lambda law: bayes_action(own, law))
+        if loss == losses.ZeroOne()
+        else source.answer(quantity, lambda law: bayes_action(loss, law))
         for quantity in (source.quantities[name] for name in names)
     ]
-    return np.concatenate([numbers.value for numbers in found]).reshape(-1, spec.batch)
+    return np.concatenate([numbers.value for numbers in found])
 
 
 def for_one_data_set(spec: Spec, rule: Any, observed: str) -> Callable[[Any], list[Any]]:

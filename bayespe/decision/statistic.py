@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from bayespe.classical.observation import Observation
 from bayespe.conjugate.statistics import by_variable, match, statistics
 from bayespe.errors import ModelError
 from bayespe.graph.links import Linker
-from bayespe.model.data import with_data_sets
+from bayespe.model.families import family_of
 from bayespe.model.kernel import Kernel, NotConjugate
+from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array
@@ -25,10 +27,9 @@ class Statistic(ABC):
 
     discrete = False
 
-    def __init__(self, spec: Spec, name: str) -> None:
-        self.spec, self.name, self.factor = spec, name, spec.observed[0]
-        assert self.factor.value is not None
-        self.shape = spec.evaluate.shape(self.factor.value)
+    def __init__(self, factor: Factor, name: str, shape: tuple[int, ...]) -> None:
+        """``name`` is that of the parameter, and ``shape`` that of the observations."""
+        self.name, self.factor, self.shape = name, factor, shape
 
     @abstractmethod
     def window(self, theta: Array) -> tuple[Array, Array]:
@@ -36,6 +37,10 @@ class Statistic(ABC):
 
     @abstractmethod
     def density(self, t: Array, theta: Array) -> Array: ...
+
+    def survival(self, t: Array, theta: Array) -> Array:
+        """For a continuous statistic of a known family, the probability above t."""
+        raise NotImplementedError
 
     @abstractmethod
     def observations(self, t: Array) -> Array:
@@ -71,28 +76,52 @@ class Statistic(ABC):
         return {self.factor.name: np.broadcast_to(self.observations(t), (*self.shape, len(t)))}
 
 
-class _Kernelled(Statistic):
-    def __init__(self, spec: Spec, name: str, linker: Linker) -> None:
-        super().__init__(spec, name)
-        self.family, unknown, others = match(self.factor, self.factor.distribution)
-        self.link, self.positive = linker(others.pop(unknown)), linker.positive
-        self.known = {key: spec.evaluate(node) * 1.0 for key, node in others.items() if key != "value"}
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Sample:
+    """Observations of one family, whose unknown argument is ``offset + coef * theta**power`` for a scalar theta."""
 
+    factor: Factor
+    name: str
+    shape: tuple[int, ...]
+    unknown: str
+    #: The other arguments.
+    known: Mapping[str, Array]
+    offset: Array
+    coef: Array
+    power: float = 1.0
+
+    def statistic(self) -> Statistic:
+        """Raises NotConjugate if no scalar is known to be sufficient."""
+        family = family_of(self.factor.distribution.family)
+        if self.unknown == "mu" and self.factor.distribution.family in ("Normal", "LogNormal"):
+            return _Mean(self)
+        if family.observe is None and family.total is None:
+            raise NotConjugate
+        return _LogRate(self) if family.observe is not None else _Count(self)
+
+
+class _Kernelled(Statistic):
+    def __init__(self, sample: Sample) -> None:
+        super().__init__(sample.factor, sample.name, sample.shape)
+        self.sample, self.known, self.family = sample, sample.known, family_of(sample.factor.distribution.family)
+
+    @np.errstate(all="ignore")  # An observation may be impossible.
     def kernel(self, observations: Array) -> Kernel:
-        spec = with_data_sets(
-            self.spec, {self.factor.name: np.broadcast_to(observations, (*self.shape, observations.shape[-1]))}
-        )
-        return statistics(spec, Linker(spec.evaluate, self.positive), spec.observed[0])[0][1]
+        sample, rows = self.sample, (*self.shape, observations.shape[-1])
+        own = self.family.kernels[sample.unknown](value=np.broadcast_to(observations * 1.0, rows), **self.known)
+        if len(own.powers) > 1 or (moved := own.through(sample.offset, sample.coef, sample.power)) is None:
+            raise NotConjugate
+        return moved.gathered(np.zeros(1, int), np.broadcast_to(sample.coef != 0, rows), 1)
 
     def argument(self, theta: Array) -> Array:
-        return self.link.offset + self.link.terms[0].coef * theta**self.link.power
+        return self.sample.offset + self.sample.coef * theta**self.sample.power
 
 
 class _Mean(_Kernelled):
     """The weighted mean of Normal observations, or of the logs of LogNormal ones."""
 
-    def __init__(self, spec: Spec, name: str, linker: Linker) -> None:
-        super().__init__(spec, name, linker)
+    def __init__(self, sample: Sample) -> None:
+        super().__init__(sample)
         self.width = float(self.kernel(self.observations(np.zeros(1))).precision[0] ** -0.5)
 
     def window(self, theta: Array) -> tuple[Array, Array]:
@@ -100,6 +129,9 @@ class _Mean(_Kernelled):
 
     def density(self, t: Array, theta: Array) -> Array:
         return np.exp(-0.5 * ((t - theta) / self.width) ** 2) / (self.width * np.sqrt(2 * np.pi))
+
+    def survival(self, t: Array, theta: Array) -> Array:
+        return special.ndtr((theta - t) / self.width)
 
     def observations(self, t: Array) -> Array:
         return np.exp(self.argument(t)) if self.factor.distribution.family == "LogNormal" else self.argument(t)
@@ -111,8 +143,8 @@ class _Mean(_Kernelled):
 class _LogRate(_Kernelled):
     """The log of the kernel's rate. The rate times a power of theta has a Gamma distribution."""
 
-    def __init__(self, spec: Spec, name: str, linker: Linker) -> None:
-        super().__init__(spec, name, linker)
+    def __init__(self, sample: Sample) -> None:
+        super().__init__(sample)
         assert self.family.observe is not None
         self.observe = self.family.observe
         kernel = self.kernel(self.observe(rate=np.ones(1), **self.known))
@@ -135,6 +167,9 @@ class _LogRate(_Kernelled):
         z = t + self.power * np.log(theta)
         return np.exp(self.gamma * z - np.exp(z) - special.gammaln(self.gamma))
 
+    def survival(self, t: Array, theta: Array) -> Array:
+        return special.gammaincc(self.gamma, np.exp(t) * theta**self.power)
+
     def observations(self, t: Array) -> Array:
         return self.observe(rate=np.exp(t) / self.unit, **self.known)
 
@@ -147,9 +182,9 @@ class _Count(_Kernelled):
 
     discrete = True
 
-    def __init__(self, spec: Spec, name: str, linker: Linker) -> None:
-        super().__init__(spec, name, linker)
-        coef = self.link.terms[0].coef
+    def __init__(self, sample: Sample) -> None:
+        super().__init__(sample)
+        coef = sample.coef
         if ("p" in self.family.kernels and np.ptp(coef)) or not coef.all():
             raise NotConjugate
         self.n = np.broadcast_to(self.known.get("n", 1.0), (*self.shape, 1))
@@ -158,8 +193,8 @@ class _Count(_Kernelled):
 
     def _law(self, theta: Array) -> Any:
         assert self.family.total is not None
-        link = self.link
-        return self.family.total(self.n.sum(), link.offset.mean() + link.terms[0].coef.mean() * theta**link.power)
+        own = self.sample
+        return self.family.total(self.n.sum(), own.offset.mean() + own.coef.mean() * theta**own.power)
 
     def window(self, theta: Array) -> tuple[Array, Array]:
         law = self._law(theta)
@@ -187,7 +222,7 @@ class _Itself(Statistic):
     """A single observation of any family with light tails."""
 
     def __init__(self, spec: Spec, name: str) -> None:
-        super().__init__(spec, name)
+        super().__init__(spec.observed[0], name, _shape_of(spec))
         self.observation = Observation(spec, "")
         self.discrete = self.observation.discrete
 
@@ -225,6 +260,11 @@ class _Itself(Statistic):
         return (y >= self.observation.lower) & (y <= self.observation.upper) & ((y % 1 == 0) | (not self.discrete))
 
 
+def _shape_of(spec: Spec) -> tuple[int, ...]:
+    assert spec.observed[0].value is not None
+    return spec.evaluate.shape(spec.observed[0].value)
+
+
 def find_statistic(spec: Spec, support: Support) -> Statistic | None:
     """For a model whose data are one observed variable that depends on one scalar."""
     if len(spec.observed) != 1 or len((factor := spec.observed[0]).logp.free) != 1 or factor.present is not None:
@@ -233,14 +273,19 @@ def find_statistic(spec: Spec, support: Support) -> Statistic | None:
     if spec.size(name) != 1 or spec.parameters[name].discrete:
         return None
     try:
-        ((_, kernel),) = by_variable(factor, statistics(spec, linker, factor))
-        family = match(factor, factor.distribution)[0]
-        kinds: Mapping[type[_Kernelled], bool] = {
-            _Mean: kernel.precision is not None, _LogRate: family.observe is not None,
-            _Count: family.total is not None,
-        }  # fmt: skip
-        for kind in (kind for kind, applies in kinds.items() if applies):
-            return kind(spec, name, linker)
+        by_variable(factor, statistics(spec, linker, factor))  # Refuses what has no kernel in the variable itself.
+        _, unknown, others = match(factor, factor.distribution)
+        link = linker(others.pop(unknown))
+        return Sample(
+            factor=factor,
+            name=name,
+            shape=_shape_of(spec),
+            unknown=unknown,
+            known={key: spec.evaluate(node) * 1.0 for key, node in others.items() if key != "value"},
+            offset=link.offset,
+            coef=link.terms[0].coef,
+            power=link.power,
+        ).statistic()
     except NotConjugate:
         pass
     try:

@@ -52,8 +52,6 @@ class Family:
     keywords: Formula | None = None
     #: The arguments of a component that says next to nothing, given samples. Only conjugate priors have one.
     vague: Formula | None = None
-    #: How many observations a prior of this mean and variance is worth.
-    worth: Formula = lambda mean, variance: None
 
     def logpdf(self, x: Array, *arguments: Array) -> Array:
         assert self.log_normaliser is not None
@@ -106,7 +104,6 @@ FAMILIES = {
         scipy=_stats("beta"),
         from_spread=lambda m, s: ((1 + np.exp(m)) / s**2, (1 + np.exp(-m)) / s**2),
         vague=lambda x: (1.0, 1.0),
-        worth=lambda mean, variance: mean * (1 - mean) / variance - 1,
     ),
     "Binomial": Family(
         arguments="n p",
@@ -147,7 +144,6 @@ FAMILIES = {
         from_spread=lambda m, s: (s**-2, s**2 * np.exp(m)),
         keywords=lambda alpha, scale: {"alpha": alpha, "beta": 1 / scale},
         vague=lambda x: (1.0, x.mean()),
-        worth=lambda mean, variance: mean / variance,
     ),
     "Geometric": Family(
         arguments="p",
@@ -209,7 +205,6 @@ FAMILIES = {
         observe=lambda rate, mu: mu + np.sqrt(2 * rate),
         scipy=_stats("norm"),
         vague=lambda x: (x.mean(), 10 * x.std()),
-        worth=lambda mean, variance: 1 / variance,
     ),
     "Pareto": Family(
         arguments="alpha m",

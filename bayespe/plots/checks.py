@@ -1,4 +1,4 @@
-"""Pictures of validation, risk and sensitivity."""
+"""Pictures of validation, risk, power and sensitivity."""
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle
@@ -66,6 +66,35 @@ def plot_risk(table: Any, rules: Sequence[str], dominance: Sequence[tuple[str, s
             literal("; ".join(f"{a} dominates {b}" for a, b in dominance[:3]) or "No rule dominates another"),
             fontsize="medium",
         )
+    return figure
+
+
+def plot_power(table: Any, level: float) -> Any:
+    """``table`` has the true values, and then the power and its error."""
+    figure, (panel,) = panels(1, 3.8)
+    (*names, value, error), counts = table.columns, table.nunique()
+    varying = sorted((name for name in names if counts[name] > 1), key=lambda name: -counts[name])
+    # Others that take a few values tell curves apart, unless they only move along with the first.
+    apart = varying[1:] if varying and counts[varying[0]] < len(table) else []
+    few = apart and len(table.groupby(apart)) <= len(COLOURS)
+    curves = table.groupby(apart) if few else [((), table)]
+    for (key, rows), colour in zip(curves, COLOURS, strict=False):
+        label = literal(", ".join(f"{name} = {x:.4g}" for name, x in zip(apart, key, strict=False))) or None
+        rows = rows.sort_values(varying[:1])
+        x, y, doubt = rows[varying[0]] if varying else np.zeros(len(rows)), rows[value], 2 * rows[error]
+        if len(rows) > 12 and (few or not apart):
+            panel.plot(x, y, color=colour, label=label)
+            panel.fill_between(x, y - doubt, y + doubt, color=colour, alpha=0.2, lw=0)
+        else:
+            panel.errorbar(x, y, doubt, fmt="o-" if few or not apart else "o", color=colour, label=label)
+    panel.axhline(1 - level, color="0.5", lw=0.8, ls=":", label=f"1 \u2212 level = {1 - level:.3g}")
+    fixed = ", ".join(f"{name} = {table[name].iloc[0]:.4g}" for name in names[:6] if name not in varying)
+    along = " = ".join(name for name in varying if table[name].equals(table[varying[0]]))
+    panel.set(xlabel=literal(along and f"true {along}"), ylabel="chance of success", ylim=(0, None))
+    panel.set_title(literal(fixed or ("" if names else "averaged over the prior")), fontsize="medium")
+    if not varying:
+        panel.set_xticks([])
+    shared_legend(figure)
     return figure
 
 

@@ -1,10 +1,12 @@
 """What the priors that are fitted from a family share, and the record of a fit."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
+import pymc as pm
 
 from bayespe.arguments import refusal
 from bayespe.errors import InputError
@@ -12,6 +14,7 @@ from bayespe.model.families import FAMILIES, Family
 from bayespe.numbers import Array
 from bayespe.numerics.line import to_real
 from bayespe.priors.declaring import Variable
+from bayespe.priors.worth import MEASURES, has_meaning
 
 
 def family_named(family: Any, values: Array, needs: str = "scipy") -> tuple[str, Family]:
@@ -49,8 +52,9 @@ class Report:
     quantiles : dict
         For each stated probability, the quantile that was asked for and the one achieved.
     worth : float or None
-        The observations that a conjugate prior of the same mean and variance is worth: trials for a Beta, units of
-        exposure for a Gamma, and observations with an sd of one for a Normal.
+        The effective sample size by the expected local information ratio (ELIR): trials for a Beta, units of exposure
+        for a Gamma, and observations with an sd of one for a Normal. None for other families, where a shape below 1
+        makes it diverge, or where the model uses the variable otherwise than as such a probability, rate or mean.
     """
 
     family: str
@@ -75,11 +79,23 @@ class Report:
             f"  {100 * q:g}% quantile: asked {asked:.6g}, achieved {achieved:.6g}"
             for q, (asked, achieved) in self.quantiles.items()
         ]
-        return "\n".join(lines + [f"  worth {self.worth:.4g} observations"] if self.worth else lines)
+        if self.worth is not None:
+            digits = ",.0f" if 1000 <= self.worth < 1e12 else ".3g"
+            lines.append(f"  worth {self.worth:{digits}} {MEASURES[self.family].unit}")
+        return "\n".join(lines)
+
+
+#: The model of each variable that has a report. Held outside the variable, so that copies of it do not carry it.
+_MODELS: WeakKeyDictionary[Variable, ref[Any]] = WeakKeyDictionary()
+
+
+def reported(variable: Variable, found: Report) -> Variable:
+    variable.tag.bayespe_report, _MODELS[variable] = found, ref(pm.modelcontext(None).root)
+    return variable
 
 
 def report(variable: Variable) -> Report:
-    """What ``from_quantiles`` or ``from_samples`` fitted for this variable.
+    """What ``from_quantiles``, ``from_samples`` or ``from_posterior`` fitted for this variable.
 
     Parameters
     ----------
@@ -92,5 +108,7 @@ def report(variable: Variable) -> Report:
         The family, its parameters and the prior's worth.
     """
     if (found := getattr(getattr(variable, "tag", None), "bayespe_report", None)) is None:
-        raise refusal("variable", "what from_quantiles or from_samples returned", variable)
-    return found
+        raise refusal("variable", "what from_quantiles, from_samples or from_posterior returned", variable)
+    if found.worth is None or (model := _MODELS[variable]() if variable in _MODELS else None) is None:
+        return found
+    return found if has_meaning(found.family, model, str(variable.name)) else replace(found, worth=None)

@@ -10,7 +10,8 @@ from scipy import optimize, special
 
 from bayespe.arguments import number_list, probabilities, refusal
 from bayespe.priors.declaring import Variable, check_declaration, passing_on
-from bayespe.priors.fitting import Report, family_named, keywords, linked
+from bayespe.priors.fitting import Report, family_named, keywords, linked, reported
+from bayespe.priors.worth import elir
 
 #: A smaller miss in probability is finer than an expert can state.
 _NOTICEABLE = 0.02
@@ -64,12 +65,11 @@ def from_quantiles(name: str, quantiles: Mapping[float, float], family: str | ob
     found = Report(
         family=title,
         components=(keywords(chosen, values),),
-        worth=chosen.worth(float(law.mean()), float(law.var())),
+        worth=elir(title, np.ones(1), np.array([values])),
         quantiles={float(p): (float(asked), float(law.ppf(p))) for p, asked in zip(q, x, strict=True)},
     )
     if np.abs(law.cdf(x) - q).max() > _NOTICEABLE:
         warnings.warn(f"No {title} has the quantiles stated for '{name}'. The nearest is {found}", stacklevel=2)
     with passing_on(name, kwargs):
         variable = getattr(pm, title)(name, **found.parameters, **kwargs)
-    variable.tag.bayespe_report = found
-    return variable
+    return reported(variable, found)
