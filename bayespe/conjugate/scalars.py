@@ -185,8 +185,14 @@ class Dirichlet(Joint):
         ]
 
     def transform(self, u: Array) -> Points:
-        draws = np.maximum(special.gammaincinv(self.a[..., None], u.reshape(*self.a.shape, -1)), 1e-300)
-        return {self.name: (draws / draws.sum(axis=1, keepdims=True)).reshape(u.shape)}
+        return self._shares(special.gammaincinv(self.a[..., None], u.reshape(*self.a.shape, -1)))
+
+    def random(self, count: int, rng: np.random.Generator) -> Points:
+        return self._shares(rng.gamma(self.a[..., None], size=(*self.a.shape, count)))
+
+    def _shares(self, gammas: Array) -> Points:
+        draws = np.maximum(gammas, 1e-300)
+        return {self.name: (draws / draws.sum(axis=1, keepdims=True)).reshape(-1, draws.shape[-1])}
 
     def logpdf(self, points: Points) -> Array:
         constant = special.gammaln(self.a.sum(axis=1)).sum() - special.gammaln(self.a).sum()
