@@ -1,7 +1,8 @@
 """The posterior probability of one event, for each of many data sets."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,22 +10,29 @@ import numpy as np
 
 from bayespe.arguments import refusal
 from bayespe.decision.regions import Element, Marginals, deciding, of_one
-from bayespe.decision.repeats import affordable, batches, posteriors
+from bayespe.decision.repeats import affordable, batches, drawn, posteriors
 from bayespe.errors import InputError, ModelError
 from bayespe.estimates.quantity import Quantity, arguments_of, as_event, of_function, of_model
 from bayespe.estimates.source import ExactSource
 from bayespe.graph.nodes import reads
 from bayespe.laws.density import Density
 from bayespe.laws.joint import Points
+from bayespe.layers.find import hierarchical
+from bayespe.model.data import with_data_sets
 from bayespe.model.problem import Problem
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array, Numbers
-from bayespe.solvers.solution import Solution
+from bayespe.solvers.prior import is_cut
+from bayespe.solvers.quadrature import MANY
+from bayespe.solvers.solution import Solution, solve
 
 #: Draws for each data set, in rounds. A data set leaves once its probability is this many errors from the level.
 _ROUNDS, _CLEAR = (256, 1024, 8192), 3.0
 #: The points, from all the posteriors together, at which an event is probed for what it depends on.
 _PROBES = 8000
+#: For one data set of a hierarchy, sampling takes a fraction of the time of quadrature over its top.
+_SAMPLED = replace(MANY, dimensions=0)
+_NO_POSTERIOR = "The analysis fails on some data that the model can produce."
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +46,20 @@ class Rule:
     @cached_property
     def scattered(self) -> Points:
         return Problem.of(self.spec).scattered(64)
+
+    @cached_property
+    def groups(self) -> set[str]:
+        """The layers, whose true values may be left to their population."""
+        return {name for name in hierarchical(self.spec) if not is_cut(self.spec, name)}
+
+    def data_at(self, point: Points | None, count: int, rng: np.random.Generator) -> dict[str, Array]:
+        return drawn(self.spec, point, count, rng, self.groups)[1]
+
+    def trial_run(self, points: Points | None) -> Solution:
+        """How a batch of data sets is solved. The model's own data may be placeholders that have no posterior."""
+        middle = points and {name: x[:, [x.shape[1] // 2]] for name, x in points.items()}
+        with explained():
+            return solve(with_data_sets(self.spec, self.data_at(middle, 2, np.random.default_rng(0))), MANY)
 
     def event_for(self, spec: Spec) -> Quantity:
         """For a model with one data set."""
@@ -75,15 +97,13 @@ class Rule:
         return Numbers.join([self._of_batch(part, seed + first) for first, part in parts])[back]
 
     def _of_batch(self, batch: Spec, seed: int, rounds: tuple[int, ...] = _ROUNDS) -> Numbers:
-        found = []
-        try:
-            for spec, source in posteriors(batch, seed):
+        found: list[Numbers] = []
+        with explained():
+            for spec, source in posteriors(batch, seed, _SAMPLED if self.groups else MANY):
                 if isinstance(source, ExactSource) and not self.reads_data:
                     found.append(self._exact(source.exact, seed + len(found), rounds))
                 else:
                     found.append(source.answer(self.event_for(spec), lambda law: law.mean()))
-        except ModelError as error:
-            raise ModelError(f"Some data that the model can produce have no posterior. {error}") from None
         return Numbers.join(found)
 
     def _exact(self, exact: Solution, seed: int, rounds: tuple[int, ...]) -> Numbers:
@@ -108,6 +128,16 @@ class Rule:
             again = self._of_batch(exact.spec.take(np.flatnonzero(close)), seed, rounds[1:])
             found = found.where(close, again[np.cumsum(close) - 1])
         return found
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        if str(error).startswith(_NO_POSTERIOR):
+            raise
+        raise ModelError(f"{_NO_POSTERIOR} {error}") from None
 
 
 def simulations_for(spec: Spec, exact: Solution, points: Points | None) -> int:

@@ -10,7 +10,7 @@ from scipy import special
 
 from bayespe.arguments import Data, Executor, Model, Seed, probability
 from bayespe.decision.chances import Rule, simulations_for
-from bayespe.decision.repeats import Simulation, as_given, drawn, repeated, simulation_of, true_values
+from bayespe.decision.repeats import Simulation, as_given, repeated, simulation_of, true_values
 from bayespe.decision.sums import summed
 from bayespe.errors import ModelError
 from bayespe.labels import layout_of
@@ -20,8 +20,7 @@ from bayespe.names import unused
 from bayespe.numbers import Array, Numbers
 from bayespe.pipeline.batches.tasks import Portable
 from bayespe.solvers.prior import require_generative, require_proper_prior
-from bayespe.solvers.quadrature import MANY
-from bayespe.solvers.solution import Solution, solve
+from bayespe.solvers.solution import Solution
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -72,8 +71,8 @@ class Power:
     def __repr__(self) -> str:
         heading = f"{'Power' if self.at else 'Assurance'} by {self.method}, for a probability above {self.level:g}"
         if not self.at:
-            return "\n".join([f"{heading}: {self.value:.4g} ± {self.error:.1g}", *self.notes])
-        formats = ["{:.6g}".format] * len(self.labels) + ["{:.4g}".format, "{:.1g}".format]
+            return "\n".join([f"{heading}: {self.value:.4g} ± {self.error:.2g}", *self.notes])
+        formats = ["{:.6g}".format] * len(self.labels) + ["{:.4g}".format, "{:.2g}".format]
         return "\n".join([heading, self.table.to_string(index=False, max_rows=25, formatters=formats), *self.notes])
 
     def plot(self) -> "Figure":
@@ -112,8 +111,8 @@ def power(
     level : float
         The posterior probability that the event must exceed, strictly between 0 and 1.
     at : dict, optional
-        The points for each parameter that the data depend on. A single value holds at all points. Without it, the
-        true values come from the prior, which must be proper.
+        The points for each parameter that the data depend on. A single value holds at all points, and a hierarchy's
+        groups may be left to their population. Without it, the true values come from the prior, which must be proper.
     data : dict, optional
         Replaces observed values or pm.Data by name, which sets the design, such as the sample size.
     seed : int or numpy.random.Generator, optional
@@ -133,11 +132,12 @@ def power(
     if not spec.observed:
         raise ModelError("The model has no observed variable, so there are no data to repeat.")
     require_generative(spec)
-    rule, points = Rule(spec, event, level), None if at is None else true_values(spec, at)
+    rule = Rule(spec, event, level)
+    points = None if at is None else true_values(spec, at, groups=rule.groups)
     rule.event  # noqa: B018 (It is checked before any work.)
     if points is None:
         require_proper_prior(spec, "Without at, power averages over the prior. That")
-    exact, notes = solve(spec, MANY), list[str]()
+    exact, notes = rule.trial_run(points), list[str]()
     if (found := summed(rule, exact, points, simulation[0])) is None:
         found, notes = _simulated(Portable(model, data, (event, level), spec), exact, points, simulation)
     return Power(
@@ -152,8 +152,8 @@ def power(
 
 
 def _studies(job: Portable, point: Points | None, count: int, seed: tuple[int, int]) -> Numbers:
-    rng = np.random.default_rng(seed)
-    return Rule(job.spec, *job.extras).chances(drawn(job.spec, point, count, rng)[1], int(rng.integers(2**31)))
+    rng, rule = np.random.default_rng(seed), Rule(job.spec, *job.extras)
+    return rule.chances(rule.data_at(point, count, rng), int(rng.integers(2**31)))
 
 
 def _simulated(

@@ -54,9 +54,7 @@ class Marginals:
     @property
     def error(self) -> Array:
         """That of a CDF, with the probability beyond the grid."""
-        table = vars(self.law).get("table")
-        own = self.law.error + (0.0 if table is None else table.error)
-        return np.broadcast_to(own, self.law.size)[self.rows] + 4 * special.ndtr(_SCORES[0])
+        return self.law.cdf_error[self.rows] + 4 * special.ndtr(_SCORES[0])
 
 
 def elements_of(points: Points, names: frozenset[str]) -> list[Element]:

@@ -1,6 +1,6 @@
 """What risk and power share: true values, data drawn at them, and the posteriors of many data sets."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,8 @@ from bayespe.numbers import Array
 from bayespe.pipeline.batches.tasks import Portable, run_tasks
 from bayespe.pipeline.route import OneAtATime, run
 from bayespe.sampling.request import Request, whole_seed
-from bayespe.solvers.prior import draw_data, draw_prior
-from bayespe.solvers.quadrature import MANY
+from bayespe.solvers.prior import draw_data, draw_prior, draw_variable
+from bayespe.solvers.quadrature import MANY, Effort
 
 AT = "a dict of each parameter's points, such as {'p': [0.1, 0.5]}"
 _FEWEST_SIMULATIONS = 20
@@ -36,14 +36,17 @@ def simulation_of(seed: Seed, simulations: int | None, executor: Executor | None
     return whole_seed(seed), count, executor
 
 
-def true_values(spec: Spec, at: Any, names: Sequence[str] = ()) -> Points:
-    """The points of ``at``, which must cover all that the data and these variables depend on."""
+def true_values(spec: Spec, at: Any, names: Sequence[str] = (), groups: Collection[str] = ()) -> Points:
+    """The points of ``at``. They must cover all that the data and these variables depend on, but for the ``groups``."""
     points = {}
     for name in labelled("at", at, AT):
         one_of("A name in at", name, spec.parameters)
     needed = frozenset().union(
         *(factor.logp.free for factor in spec.observed), *(spec.node(name).free for name in names)
     )
+    for name in reversed(list(spec.parameters)):
+        if name in needed and name in groups and name not in at:
+            needed = (needed | spec.prior(name).variables) - {name}
     for name in sorted(needed - set(at)):
         raise InputError(f"at needs a value for '{name}' too.")
     for name, given in at.items():
@@ -69,6 +72,7 @@ def true_values(spec: Spec, at: Any, names: Sequence[str] = ()) -> Points:
             for c in node.args[1:]
             if c.free and not c.data & factor.value.data  # type: ignore[union-attr]
         ]
+        checks = [check for check in checks if check.free <= points.keys()]
         for holds in spec.run(checks, points) if checks and factor.distribution.family != "Uniform" else ():
             for index in np.flatnonzero(~holds.all(axis=0))[:1]:
                 raise InputError(f"Point {index} of at is not a valid parameter for '{factor.name}'.")
@@ -97,9 +101,14 @@ def repeated[Result](
     return [[done[_TASKS * point + part] for part in range(_TASKS)] for point in range(len(grid))]
 
 
-def drawn(spec: Spec, point: Points | None, count: int, rng: np.random.Generator) -> tuple[Points, dict[str, Array]]:
-    """True values, from the prior unless one is given, and a data set for each."""
+def drawn(
+    spec: Spec, point: Points | None, count: int, rng: np.random.Generator, groups: Collection[str] = ()
+) -> tuple[Points, dict[str, Array]]:
+    """True values, from the prior unless one is given, and a data set for each. Groups come from their population."""
     points = {k: np.repeat(x, count, axis=1) for k, x in point.items()} if point else draw_prior(spec, count, rng)
+    for name in spec.parameters:
+        if name not in points and name in groups and spec.prior(name).variables - {name} <= points.keys():
+            points[name] = draw_variable(spec, name, points, rng, count)
     return points, draw_data(spec, points, rng, count)
 
 
@@ -110,12 +119,12 @@ def batches(spec: Spec, data: Mapping[str, Array], most: int = 20_000) -> Iterat
         yield first, with_data_sets(spec, {name: x[..., first : first + step] for name, x in data.items()})
 
 
-def posteriors(spec: Spec, seed: int) -> Iterator[tuple[Spec, Source]]:
-    """A batch's posteriors in order: together where they are exact, and else each by itself."""
+def posteriors(spec: Spec, seed: int, alone: Effort = MANY) -> Iterator[tuple[Spec, Source]]:
+    """A batch's posteriors in order: together where they are exact, and else each by itself, with this effort."""
     try:
-        source = run(spec, MANY, Request(seed=seed, chains=2)).source
+        source = run(spec, MANY if spec.batch > 1 else alone, Request(seed=seed, chains=2)).source
     except OneAtATime:
         for part in np.array_split(np.arange(spec.batch), 2):
-            yield from posteriors(spec.take(part), seed + int(part[0]))
+            yield from posteriors(spec.take(part), seed + int(part[0]), alone)
     else:
         yield spec, source

@@ -198,12 +198,12 @@ class _Count(_Kernelled):
 
     def window(self, theta: Array) -> tuple[Array, Array]:
         law = self._law(theta)
-        mean, sd = law.mean(), law.std()
+        mean, sd = law.mean, np.sqrt(law.variance)
         reach = 10 * sd + 30 * (1 + np.nan_to_num(sd**2 / mean))
-        return np.maximum(np.floor(mean - reach), self.least), np.minimum(np.ceil(mean + reach), law.support()[1])
+        return np.maximum(np.floor(mean - reach), self.least), np.minimum(np.ceil(mean + reach), law.upper)
 
     def density(self, t: Array, theta: Array) -> Array:
-        return self._law(theta).pmf(t)
+        return self._law(theta).mass(t)
 
     def observations(self, t: Array) -> Array:
         """The total spread over the rows in proportion to their trials."""

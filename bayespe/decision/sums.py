@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from bayespe.decision.arms import Arm, data_sets, find_arms
-from bayespe.decision.chances import Rule, marginals, pooled, simulations_for
+from bayespe.decision.chances import Rule, explained, marginals, pooled, simulations_for
 from bayespe.decision.regions import Element, deciding, elements_of, moved_by, of_one, of_two
 from bayespe.decision.statistic import Statistic
 from bayespe.laws.joint import Points
@@ -27,6 +27,8 @@ _MOST_NODES, _MOST_CELLS = 20_000, 4 * 10**6
 _MOST_CHEAP = 100_000
 #: Data that are less likely than this at every point are not analysed, and count in the error.
 _NEGLIGIBLE = 1e-8
+#: What rounding leaves of the probabilities of counts into the millions.
+_ROUNDING = 1e-9
 #: Where a prior is taken, as Normal scores.
 _SCORES = np.linspace(-6, 6, 2001)
 
@@ -74,6 +76,16 @@ def _joint(weights: Sequence[Array]) -> Array:
     return found
 
 
+def _root(values: Array, row: Array, cell: Array) -> Array:
+    """How far into each cell the cubic through its four nearest nodes crosses zero."""
+    near = values[row, (cell + np.arange(-1, 3)[:, None]).clip(0, values.shape[1] - 1)]
+    (first, second), rise = np.diff(near, 2, axis=0), near[2] - near[1]
+    t = -near[1] / rise
+    for _ in range(4):
+        t = np.clip((t * (1 - t) * (first * (2 - t) + second * (1 + t)) / 6 - near[1]) / rise, 0, 1)
+    return t
+
+
 def _share_above(axes: Sequence[_Axis], chance: Array, level: float) -> Array:
     """The probability at each point that the chance exceeds the level. It has an axis for each arm."""
     lead = special.ndtri(chance.clip(1e-15, 1 - 1e-15)) - special.ndtri(level)
@@ -85,9 +97,8 @@ def _share_above(axes: Sequence[_Axis], chance: Array, level: float) -> Array:
     if not smooth:
         return (others * (last.weights() @ (lead > 0).T)).sum(axis=1)
     row, cell = np.nonzero(np.diff(lead > 0))
-    before, after = lead[row, cell], lead[row, cell + 1]
-    t = last.nodes[cell] + np.diff(last.nodes)[cell] * before / (before - after)
-    return others @ (lead[:, 0] > 0) + (others[:, row] * last.above(t)) @ np.where(after > 0, 1, -1)
+    t = last.nodes[cell] + np.diff(last.nodes)[cell] * _root(lead, row, cell)
+    return others @ (lead[:, 0] > 0) + (others[:, row] * last.above(t)) @ np.where(lead[row, cell] > 0, -1, 1)
 
 
 def _power(axes: Sequence[_Axis], chance: Array, error: Array, level: float) -> Numbers:
@@ -96,13 +107,15 @@ def _power(axes: Sequence[_Axis], chance: Array, error: Array, level: float) -> 
     if any(axis.shares is not None or not axis.statistic.discrete for axis in axes):
         coarse = chance[tuple(axis.kept for axis in axes)]
         doubt += np.abs(_share_above([axis.coarser() for axis in axes], coarse, level) - value)
-    return Numbers.of(value.clip(0, 1), doubt + 1e-13)
+    return Numbers.of(value.clip(0, 1), doubt + _ROUNDING)
 
 
 @np.errstate(all="ignore")
 def summed(rule: Rule, exact: Solution, points: Points | None, seed: int) -> Numbers | None:
     """At each point, or else over the prior. None if there are no statistics, or too many values of them."""
     if rule.reads_data or (arms := find_arms(rule.spec, rule.scattered)) is None:
+        return None
+    if points and any(not arm.argument.free <= points.keys() for arm in arms):
         return None
     found = None
     if not exact.unsolved and not exact.leaves and all(joint.independent for joint in exact.joints):
@@ -141,7 +154,8 @@ def _arm_by_arm(rule: Rule, arms: Sequence[Arm], points: Points | None) -> Numbe
         return None
     try:
         batch = with_data_sets(spec, data_sets(spec, arms, [np.resize(axis.nodes, size) for axis in axes]))
-        exact = run(batch, MANY).source.exact
+        with explained():
+            exact = run(batch, MANY).source.exact
     except OneAtATime:
         return None
     assert exact is not None

@@ -54,6 +54,11 @@ class Density(Law):
     def cdf(self, x: Array, element: Array) -> Array:
         return _flat(self.table.cdf, x, element)
 
+    @property
+    def cdf_error(self) -> Array:
+        """For each element. A formula needs no table, and so has none of its error."""
+        return np.zeros(self.size) + self.error + (self.table.error if "table" in vars(self) else 0.0)
+
     def ppf(self, q: Array, element: Array) -> Array:
         return _flat(self.table.quantile, q, element)
 
@@ -137,6 +142,10 @@ class Scattered(Stitched, Density):
         return parts[0][1] if in_order else Scattered(parts)
 
     logpdf, cdf, ppf, draw = (_scattered(method) for method in ("logpdf", "cdf", "ppf", "draw"))
+
+    @property
+    def cdf_error(self) -> Array:
+        return np.concatenate([law.cdf_error for _, law in self.parts])[self.order]
 
     def bounds(self) -> Any:
         return tuple(np.concatenate([law.bounds() for _, law in self.parts], axis=1)[:, self.order])

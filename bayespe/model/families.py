@@ -13,6 +13,7 @@ import numpy as np
 import scipy
 from scipy.special import betaln, gammaln, xlogy
 
+from bayespe.model import totals
 from bayespe.model.kernel import Kernel
 from bayespe.numbers import Array
 
@@ -40,7 +41,7 @@ class Family:
     censorable: bool = False
     #: For risk: an observation whose kernel has a given ``rate``. The rate is then Gamma distributed.
     observe: Formula | None = None
-    #: For risk: SciPy's distribution of a sum of counts, given the total trials and the mean unknown argument.
+    #: For risk: the distribution of a sum of counts, given the total trials and the mean unknown argument.
     total: Formula | None = None
     #: Whether the sample mean is sufficient.
     mean_suffices: bool = False
@@ -93,7 +94,7 @@ FAMILIES = {
         arguments="p",
         kernels={"p": lambda value: _beta(value, 1 - value)},
         support=lambda: (0, 1),
-        total=_stats("binom"),
+        total=totals.binomial,
         mean_suffices=True,
     ),
     "Beta": Family(
@@ -110,7 +111,7 @@ FAMILIES = {
         kernels={"p": lambda value, n: _beta(value, n - value)},
         support=lambda n: (0, n),
         base=lambda value, n: -gammaln(value + 1) - gammaln(n - value + 1),
-        total=_stats("binom"),
+        total=totals.binomial,
         mean_suffices=True,
     ),
     "Categorical": Family(arguments="p", kernels={"p": lambda value: Kernel(log=value, lower=0.0)}),
@@ -149,7 +150,7 @@ FAMILIES = {
         arguments="p",
         kernels={"p": lambda value: _beta(1.0, value - 1)},
         support=lambda: (1, np.inf),
-        total=lambda n, p: scipy.stats.nbinom(n, p, loc=n),
+        total=lambda n, p: totals.failures(n, p, first=n),
         mean_suffices=True,
     ),
     "HalfFlat": Family(arguments="", kernels={"value": lambda: Kernel(lower=0.0)}),
@@ -194,7 +195,7 @@ FAMILIES = {
         arguments="n p",
         kernels={"p": lambda value, n: _beta(n, value)},
         base=lambda value, n: gammaln(value + n) - gammaln(value + 1),
-        total=_stats("nbinom"),
+        total=totals.failures,
         mean_suffices=True,
     ),
     "Normal": Family(
@@ -221,7 +222,7 @@ FAMILIES = {
         arguments="mu",
         kernels={"mu": lambda value: _gamma(value, 1, 1.0)},
         base=lambda value: -gammaln(value + 1),
-        total=lambda n, mu: scipy.stats.poisson(n * mu),
+        total=totals.poisson,
         mean_suffices=True,
     ),
     "StudentT": Family(arguments="nu mu sigma", support=_anywhere),
