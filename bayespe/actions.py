@@ -147,10 +147,11 @@ def _newton(loss: Loss, law: Law, start: Array, allowed: Allowed) -> Numbers:
         move = np.where(bend > 0, (below.value - above.value) / (2 * step * bend), np.nan)
         action = action + np.clip(move, -width / 2, width / 2)
         # At a corner the bend grows as the step shrinks, and the minimum may be anywhere within the step.
-        error = (below.error + above.error) / (step * bend) + step * np.abs(before / bend - 1) + np.abs(move) / 10
-        if number and not (error > _SETTLED * width).any():
+        unsettled = step * np.abs(before / bend - 1) + np.abs(move) / 10
+        if number and not (unsettled > _SETTLED * width).any():
             break
-    settled = (error <= 10 * _SETTLED * width) & (np.abs(action - start) < width) & (allowed.clip(action) == action)
+    settled = (unsettled <= 10 * _SETTLED * width) & (np.abs(action - start) < width) & (allowed.clip(action) == action)
+    error = (below.error + above.error) / (step * bend) + unsettled
     settled &= np.isfinite(loss.expected(law, finite_or(action, 0)).value)
     return Numbers.of(np.where(settled, action, np.nan), error + 1e-6 * width)
 

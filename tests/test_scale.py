@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from oracles import build
-from scipy import optimize, special, stats
+from scipy import integrate, optimize, special, stats
 
 import bayespe as bpe
 from bayespe.laws.families import Beta, Gamma, LogNormal, Normal, Pareto, StudentT
@@ -104,6 +104,21 @@ def test_ones_own_loss_on_many(post, name):
     loss, truth = LOSSES[name]
     found = post.estimate(loss)
     assert_within(found.value["p"].values, found.error["p"].values, truth(), 100 if "scale" in name else TRUTH.std())
+
+
+def test_a_fractional_power_on_many(post):
+    found = post.estimate(lambda p, a: abs(a - p) ** 1.5)
+    for i in range(0, SIZE, 200):
+        law = stats.beta(A[i], B[i])
+
+        def slope(a, law=law):
+            sides = (max(a - 30 * law.std(), 0), a), (a, min(a + 30 * law.std(), 1))
+            return np.diff([integrate.tanhsinh(lambda p: abs(p - a) ** 0.5 * law.pdf(p), *x).integral for x in sides])[
+                0
+            ]
+
+        truth = optimize.brentq(slope, *law.ppf([0.3, 0.8]), xtol=1e-12)
+        assert_within(found.value["p"].values[i], found.error["p"].values[i], truth, 5 * law.std())
 
 
 @pytest.mark.slow

@@ -102,6 +102,18 @@ def test_a_large_hierarchy_is_saved_with_fewer_draws_and_levels(tmp_path):
         assert (abs(new.value - old.value) <= ERRORS * (new.error + old.error)).to_dataarray().all()
 
 
+@pytest.mark.slow
+def test_a_large_fit_that_is_also_exact_is_saved_with_fewer_draws(tmp_path):
+    mu = np.linspace(-1, 1, 2500)
+    with pm.Model() as model:
+        pm.Deterministic("odds", pm.math.exp(pm.Normal("x", mu, 0.5)))
+    (post := bpe.fit(model, seed=1)).save(path := tmp_path / "post.nc")
+    loaded = bpe.load(path)
+    assert loaded.idata["posterior"].sizes["draw"] == 250 and str(loaded) == str(post)
+    found = loaded.estimate(bpe.losses.Squared(), lambda x, odds: odds[0] * x[-1])
+    assert abs(found.value["value"] - np.exp(-1 + 0.125)) < ERRORS * found.error["value"] < 0.1
+
+
 def test_damaged_and_newer_files(tmp_path):
     whole, path = (FILES / "version_1.nc").read_bytes(), tmp_path / "post.nc"
     values = bpe.load(FILES / "version_1.nc").idata["posterior"]["rate"].values

@@ -107,6 +107,9 @@ class NamedDensity(Density):
             return super().expect(g, breaks)
         breaks = np.empty((self.size, 0)) if breaks is None else breaks
         found, accurate = self.outline.expect(g, breaks)
+        if breaks.size and accurate.mean() < 0.9:
+            other, better = self.outline.expect(g, breaks, graded=True)
+            found, accurate = other.where(accurate, found), accurate | better
         if len(rest := np.flatnonzero(~accurate)) > self.size // 2:
             return super().expect(g, breaks)  # Its table is kept for the next time.
         if len(rest):

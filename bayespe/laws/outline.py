@@ -10,6 +10,7 @@ from scipy import special
 
 from bayespe.laws.law import Function
 from bayespe.numbers import Array, Numbers
+from bayespe.numerics.breaks import subdivided
 from bayespe.numerics.integrate.panels import FRACTIONS, ORDER, TO_SERIES, WEIGHTS
 from bayespe.numerics.line import distinct, inside, log_jacobian, to_real
 
@@ -21,10 +22,14 @@ ANCHORS = np.array([-7.5, 0.0, 7.5])
 _EDGES = np.array([0.0, 2.5, 5.0, 9.0])
 #: Where the tails are probed, from the panels' ends to those of floating point.
 _FAR = np.array([9.0, 11.0, 16.0, 40.0, 1e60])
-#: The largest error, as a part of E|g|; and as a part of g, where that is zero in all but a far tail.
-_TOLERANCE, _NEGLIGIBLE = 1e-5, 1e-9
+#: The largest error, as a part of E|g|: on plain panels, and on graded ones, after which quadrature is very slow.
+_TOLERANCES = 1e-5, 3e-4
+#: Or this part of g, where that is zero in all but a far tail.
+_NEGLIGIBLE = 1e-9
 #: Arrays of this many numbers stay in the processor's cache.
 _BLOCK = 2**15
+#: Nodes that crowd toward both ends of a panel, and the slope of the map to them.
+_GRADED = FRACTIONS**2 * (3 - 2 * FRACTIONS), 6 * FRACTIONS * (1 - FRACTIONS)
 #: From a panel's values to its integral and its two last Chebyshev coefficients.
 _MEASURES = np.vstack([WEIGHTS, TO_SERIES[:, -2:].T])
 
@@ -82,8 +87,9 @@ class Outline:
         return np.nan_to_num(distinct(np.hstack([fixed, z.T])).T, nan=_EDGES[-1]).copy()
 
     @np.errstate(all="ignore")  # The function is the user's.
-    def expect(self, g: Function, breaks: Array) -> tuple[Numbers, Array]:
-        """E[g], and the elements for which it is accurate."""
+    def expect(self, g: Function, breaks: Array, graded: bool = False) -> tuple[Numbers, Array]:
+        """E[g], and the elements for which it is accurate. ``graded`` suits a root at a break, as in abs(x) ** 1.5."""
+        fractions, stretch = _GRADED if graded else (FRACTIONS, np.ones(ORDER))
         value, error, size, mass, tail = np.zeros((5, self.size))
         step, terms = max(1, _BLOCK // self.size), np.empty((ORDER, self.size))
 
@@ -92,10 +98,12 @@ class Outline:
 
         for side in (0, 1):
             edges = self._edges(breaks, side)
+            if graded:
+                edges = subdivided(edges.T, 2).T
             for start, length in zip(edges[:-1], np.diff(edges, axis=0), strict=True):
                 for part in (slice(i, i + step) for i in range(0, ORDER, step)):
-                    x, logs, rate = self._at(start + length * FRACTIONS[part, None], side)
-                    weights = np.exp(logs) * rate * length
+                    x, logs, rate = self._at(start + length * fractions[part, None], side)
+                    weights = np.exp(logs) * rate * (length * stretch[part, None])
                     terms[part] = values_at(x) * weights
                     mass += WEIGHTS[part] @ weights
                 integral, *last = _MEASURES @ terms
@@ -110,5 +118,7 @@ class Outline:
             error += rims + np.exp(np.log(far[-2:]) + logs[-2:]).sum(axis=0)
             tail = np.maximum(tail, far[(far > 0).argmax(axis=0), self.rows[:, 0]])
         error += np.abs(mass - 1) * size
-        allowed = _TOLERANCE * size + _NEGLIGIBLE * tail * (values_at(self._at(np.zeros((1, 1)), 0)[0])[0] == 0)
+        allowed = _TOLERANCES[graded] * size + _NEGLIGIBLE * tail * (
+            values_at(self._at(np.zeros((1, 1)), 0)[0])[0] == 0
+        )
         return Numbers.of(value, error), self.holds & (error <= allowed) & (error < np.inf)
