@@ -112,7 +112,7 @@ def test_a_fractional_power_on_many(post):
         law = stats.beta(A[i], B[i])
 
         def slope(a, law=law):
-            sides = (max(a - 30 * law.std(), 0), a), (a, min(a + 30 * law.std(), 1))
+            sides = (max(a - 30 * law.std(), 1e-100), a), (a, min(a + 30 * law.std(), 1))
             return np.diff([integrate.tanhsinh(lambda p: abs(p - a) ** 0.5 * law.pdf(p), *x).integral for x in sides])[
                 0
             ]

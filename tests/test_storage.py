@@ -109,7 +109,7 @@ def test_a_large_fit_that_is_also_exact_is_saved_with_fewer_draws(tmp_path):
         pm.Deterministic("odds", pm.math.exp(pm.Normal("x", mu, 0.5)))
     (post := bpe.fit(model, seed=1)).save(path := tmp_path / "post.nc")
     loaded = bpe.load(path)
-    assert loaded.idata["posterior"].sizes["draw"] == 250 and str(loaded) == str(post)
+    assert loaded.idata["posterior"].sizes["draw"] == 250 and loaded.summary().equals(post.summary())
     found = loaded.estimate(bpe.losses.Squared(), lambda x, odds: odds[0] * x[-1])
     assert abs(found.value["value"] - np.exp(-1 + 0.125)) < ERRORS * found.error["value"] < 0.1
 

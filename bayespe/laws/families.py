@@ -102,6 +102,10 @@ class NamedDensity(Density):
         values[rest] = super().sketch(z, rest)
         return values if element is None else values[element]
 
+    def rough(self, g: Function, breaks: Array | None = None) -> Array:
+        # Not on fixed panels: a search among values misses by the root of their error.
+        return super().expect(g, breaks).value
+
     def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
         if self.outline is None:
             return super().expect(g, breaks)

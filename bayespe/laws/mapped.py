@@ -105,11 +105,20 @@ class Mapped(Law):
     def _integral(self, g: Function, cuts: Array) -> Numbers:
         return self._by_layer(lambda output, used: self.base.expect(self._composed(g, output, used), cuts[output]))
 
-    def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
+    def _cuts(self, breaks: Array | None) -> Array:
         cuts = [self._jumps]
         for at in () if breaks is None or self.base.discrete else breaks.T:
             cuts.append(crossings(lambda x, output, at=at: self.f(x, output) - at[output], self._grid))  # type: ignore[misc]
-        found = self._integral(g, np.hstack(cuts))
+        return np.hstack(cuts)
+
+    def rough(self, g: Function, breaks: Array | None = None) -> Array:
+        cuts = self._cuts(breaks)
+        return self._by_layer(
+            lambda output, used: Numbers.of(self.base.rough(self._composed(g, output, used), cuts[output]))
+        ).value
+
+    def expect(self, g: Function, breaks: Array | None = None) -> Numbers:
+        found = self._integral(g, self._cuts(breaks))
         if not self._jumps.size or not isinstance(self.base, Density):
             return found
         # A jump lies only where rounding puts it, which shows in the probability of a narrow event.
