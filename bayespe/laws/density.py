@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from bayespe.laws.law import Function, Law, Stitched
 from bayespe.numbers import Array, Numbers, Status
@@ -29,6 +30,9 @@ def _flat(method: Callable[[Array, Array], Array], x: Array, element: Array) -> 
 class Density(Law):
     """Summarises a density by quadrature. Subclasses use formulas where they have them."""
 
+    #: Fixed panels that serve most integrals, where a subclass has them.
+    outline: Any = None
+
     def __init__(self, line: Line, table: DensityTable | None = None, error: Array | float = 0.0) -> None:
         self.line, self.size, self.discrete = line, len(line), line.discrete
         #: The relative error of the density itself.
@@ -50,6 +54,11 @@ class Density(Law):
     def cdf(self, x: Array, element: Array) -> Array:
         return _flat(self.table.cdf, x, element)
 
+    @property
+    def cdf_error(self) -> Array:
+        """For each element. A formula needs no table, and so has none of its error."""
+        return np.zeros(self.size) + self.error + (self.table.error if "table" in vars(self) else 0.0)
+
     def ppf(self, q: Array, element: Array) -> Array:
         return _flat(self.table.quantile, q, element)
 
@@ -65,6 +74,9 @@ class Density(Law):
 
     def spread(self, q: Array) -> Array:
         return self.ppf(q, self.rows)
+
+    def sketch(self, z: Array, element: Array | None = None) -> Array:
+        return super().sketch(z) if element is None else self.ppf(special.ndtr(z), element[:, None])
 
     def centre(self) -> Array:
         return self.table.centre
@@ -130,6 +142,10 @@ class Scattered(Stitched, Density):
         return parts[0][1] if in_order else Scattered(parts)
 
     logpdf, cdf, ppf, draw = (_scattered(method) for method in ("logpdf", "cdf", "ppf", "draw"))
+
+    @property
+    def cdf_error(self) -> Array:
+        return np.concatenate([law.cdf_error for _, law in self.parts])[self.order]
 
     def bounds(self) -> Any:
         return tuple(np.concatenate([law.bounds() for _, law in self.parts], axis=1)[:, self.order])
