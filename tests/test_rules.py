@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pymc as pm
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from oracles import assert_summaries, build, of
 from scipy import stats
@@ -226,6 +226,7 @@ def test_beta_binomial_for_any_counts(a, b, n, share, flipped):
 
 
 @given(st.floats(2, 9), st.lists(st.floats(-4, 4), min_size=3, max_size=8), units)
+@example(2.0, [0, 2, 1, 1], 1e-9)
 def test_normal_inverse_gamma_in_any_units(a, y, unit):
     def declare():
         variance = pm.InverseGamma("variance", a, 2 * unit**2)

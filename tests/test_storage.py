@@ -157,3 +157,15 @@ def test_the_picture_shows_the_exact_density_and_the_estimates():
         and post.sensitivity().plot().axes[0].get_xlabel() == "rate"
     )
     plt.close("all")
+
+
+def test_a_function_that_turns_across_a_gap_in_a_saved_table(tmp_path):
+    """The posterior is von Mises about a direction near pi, so its range has a gap in the middle."""
+    y = np.array([3.0, -3, 3.1, 2.9, -3.1])
+    with pm.Model() as model:
+        pm.VonMises("y", pm.Uniform("d", -np.pi, np.pi), 4, observed=y)
+    bpe.exact(model).save(tmp_path / "d.nc")
+    wave, levels = 4 * np.exp(1j * y).sum(), [0.025, 0.3, 0.5, 0.975]
+    found = bpe.load(tmp_path / "d.nc").quantile(levels, of={"w": lambda d: d % (2 * np.pi)}, error=True)
+    want = stats.vonmises(abs(wave), np.angle(wave) % (2 * np.pi)).ppf(levels)
+    assert (abs(found.value["w"] - want) < 4 * found.error["w"]).all() and (found.error["w"] < 0.03).all()

@@ -160,7 +160,24 @@ class Mapped(Law):
 
     def spread_error(self, q: Array) -> Array:
         errors = super().spread_error(q)
-        return errors if self._direction.all() else np.where(self._direction == 0, self._sample.spread_error(q), errors)
+        if self._direction.all():
+            return errors
+        own = self._sample.spread_error(q) + self._table_error(lambda law: law.spread(q[:, None])[:, 0])
+        return np.where(self._direction == 0, own, errors)
+
+    @cached_property
+    def _coarse(self) -> "Mapped | None":
+        return Mapped(self.base.coarser(), self.source, self.f) if isinstance(self.base, Tabulated) else None
+
+    def _table_error(self, ask: Callable[[Law], Array]) -> Array | float:
+        """A saved table misplaces what lies in a cell across a gap, and one of half the entries misplaces more."""
+        if self._coarse is None or self.base.discrete:
+            return 0.0
+        return 2 * np.abs(ask(self._sample) - ask(self._coarse._sample))
+
+    def _sampled(self, ask: Callable[[Law], Numbers]) -> Numbers:
+        found = ask(self._sample)
+        return Numbers.of(found.value, found.error + self._table_error(lambda law: ask(law).value), found.code)
 
     def _carried(self, numbers: Numbers) -> Numbers:
         lower, upper = (bound[self.source, None] for bound in self.base.bounds())
@@ -172,7 +189,11 @@ class Mapped(Law):
     def quantile(self, q: float) -> Numbers:
         falling = self.base.quantile(1 - q + 2e-12 * self.base.discrete)[self.source]
         found = self._carried(self.base.quantile(q)[self.source].where(self._direction < 0, falling))
-        return found if self._direction.all() else found.where(self._direction == 0, self._sample.quantile(q))
+        return (
+            found
+            if self._direction.all()
+            else found.where(self._direction == 0, self._sampled(lambda law: law.quantile(q)))
+        )
 
     @np.errstate(all="ignore")
     def mode(self) -> Numbers:
@@ -180,7 +201,7 @@ class Mapped(Law):
         if self._direction.all() and self.base.discrete:
             return self._carried(self.base.mode()[self.source])
         if not self._direction.all() or (np.diff(grid) == 0).any() or not isinstance(base := self.base, Density):
-            return self._sample.mode()
+            return self._sampled(lambda law: law.mode())
         lower, upper = (bound[self.source] for bound in self.base.bounds())
         centre, scale = self.base.centre()[self.source], self.base.scale()[self.source]
 

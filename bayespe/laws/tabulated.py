@@ -57,6 +57,9 @@ class Tabulated(Law):
     def unseen(self) -> Array:
         return self.noise + 2 * _BEYOND
 
+    def coarser(self) -> "Tabulated":
+        return Tabulated(self.table[:, ::2], self.floor, self.discrete, self.noise)
+
     @cached_property
     def _cubics(self) -> dict[int, Array]:
         table = np.nan_to_num(self.table)

@@ -7,6 +7,7 @@ import scipy
 from scipy import special
 
 from bayespe.errors import Unavailable
+from bayespe.labels import with_error
 from bayespe.numbers import Array
 from bayespe.numerics import chains
 from bayespe.sampling.draws import Draws
@@ -21,7 +22,7 @@ class Evidence:
     method: str
 
     def __str__(self) -> str:
-        return f"log = {self.log:.6f} +/- {self.error:.2g} ({self.method})"
+        return f"log = {with_error(self.log, self.error)} ({self.method})"
 
 
 @np.errstate(all="ignore")

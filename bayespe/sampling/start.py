@@ -14,7 +14,7 @@ from bayespe.numerics.optimise.multistart import RankedMaxima, Surface, search
 from bayespe.numerics.optimise.newton import Maxima
 from bayespe.sampling.modes import Modes, ascend, in_frame, large_modes, relabelled
 from bayespe.solvers.mode import compiled_surface, component_centres, start_point
-from bayespe.solvers.quadrature import no_density
+from bayespe.solvers.quadrature import MAYBE_IMPROPER, no_density
 
 #: Above so many coordinates a dense frame costs more than it saves: from the curvature at a mode, and from draws.
 LARGEST_DENSE, _LARGEST_REFITTED = 100, 300
@@ -24,7 +24,6 @@ _STARTS = 32
 #: In log mass. A mode this far below the best holds less than Monte Carlo error shows. One that is farther below a
 #: climb that did not settle is a side matter, and no guide to the frame.
 _NEGLIGIBLE, _OUTCLIMBED = 7, 12
-MAYBE_IMPROPER = ("Flat", "HalfFlat", "CustomDist")
 
 
 @dataclass(frozen=True, slots=True, eq=False)

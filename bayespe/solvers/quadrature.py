@@ -14,6 +14,7 @@ from bayespe.conjugate.scalars import improper
 from bayespe.errors import ModelError, NoExactPosterior
 from bayespe.laws.density import Density
 from bayespe.model.blocks import Block
+from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.model.support import blame
 from bayespe.numbers import Array
@@ -28,6 +29,7 @@ from bayespe.solvers.coordinates import Coordinates, GroupDensity
 MOST_DIMENSIONS = 3
 #: Quadrature whose relative error is larger is refused.
 ACCURACY = 1e-5
+MAYBE_IMPROPER = ("Flat", "HalfFlat", "CustomDist")
 _MOST_MODES = 6
 _SIGMAS = np.array([-6.0, -3.0, -1.2, 0.0, 1.2, 3.0, 6.0])
 
@@ -64,6 +66,10 @@ def no_density(spec: Spec, block: Block) -> ModelError:
     return ModelError(
         f"The density is zero or NaN at every value of {block} that was tried. Check the data, or give an initval."
     )
+
+
+def may_be_improper(factor: Factor) -> bool:
+    return factor.role == "potential" or factor.distribution.family in MAYBE_IMPROPER
 
 
 def _vetted(density: GroupDensity, j: int, table: DensityTable, accuracy: float) -> DensityTable:
@@ -160,7 +166,10 @@ class _Marginal:
             far = np.where(np.isfinite(lower) | np.isfinite(upper), u + 25 + 12 * sd, 1e7 * (u + sd))
             floor, ceiling = from_real(far * [-1, 1], lower, upper).T
             line = replace(line, reach=(np.maximum(floor, line.reach[0]), np.minimum(ceiling, line.reach[1])))
-        return _vetted(density, j, tabulate(line, self.tolerance), max(ACCURACY, 10 * self.tolerance))
+        table = tabulate(line, self.tolerance)
+        if table.diverges.any() and not self.careful and not any(map(may_be_improper, density.block.factors)):
+            raise NoExactPosterior("a rough inner integral may be what makes the tail rise")
+        return _vetted(density, j, table, max(ACCURACY, 10 * self.tolerance))
 
     def _line(self, step: int, x: Array, problem: Array, guess: Array | None) -> Line:
         """The coordinate at this step, with those before it known and those after it integrated out."""
