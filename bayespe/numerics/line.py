@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
 from bayespe.numbers import Array
 
@@ -36,8 +35,10 @@ def from_real(u: Array, lower: Array, upper: Array) -> Array:
         return u + np.zeros_like(lower)
     if below.all() and not above.any():
         return lower + np.exp(u)
-    gap = (upper - lower) * expit(-np.abs(u))
+    gap = (upper - lower) * ((small := np.exp(-np.abs(u))) / (1 + small))
     between = np.where(u < 0, lower + gap, upper - gap)
+    if below.all() and above.all():
+        return between
     return np.where(below, np.where(above, between, lower + np.exp(u)), np.where(above, upper - np.exp(-u), u))
 
 

@@ -24,7 +24,7 @@ from bayespe.numbers import Array, Numbers
 from bayespe.simplify.leaves import find_leaves, with_leaves, without_leaves
 from bayespe.simplify.step import Simplified
 from bayespe.simplify.sufficient import sufficient
-from bayespe.solvers.integrated import integrate
+from bayespe.solvers.integrated import Integrated, integrate
 from bayespe.solvers.layered import solve_layered
 from bayespe.solvers.mode import block_mode
 from bayespe.solvers.quadrature import FULL, Effort
@@ -212,14 +212,15 @@ def _without_leaves(exact: Solution, block: Block) -> Solution | None:
 
 
 def joint_mode(exact: Solution, draws: Points | None = None, compiled: Compiled | None = None) -> dict[str, Numbers]:
-    """``draws`` and ``compiled`` help with the blocks that are not solved."""
+    """``draws`` and ``compiled`` help with the blocks whose mode must be searched for."""
     joints = {block.names: joint for block, joint in exact.solved}
     modes: dict[str, Numbers] = {}
     for block in find_blocks(exact.spec):
-        if block.names in joints:
-            modes |= joints[block.names].mode()
+        usable = compiled if compiled and set(block.names) <= set(compiled.space.shapes) else None
+        joint = joints.get(block.names)
+        if joint is not None and not (usable and isinstance(joint, Integrated)):
+            modes |= joint.mode()
         else:
             points = draws or exact.draws(8, np.random.default_rng(0), block.names)
-            usable = compiled if compiled and set(block.names) <= set(compiled.space.shapes) else None
             modes |= block_mode(exact.short().problem.spec, exact.support, exact.shortened(block), points, usable)
     return modes

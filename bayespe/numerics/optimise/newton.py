@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -29,6 +30,11 @@ class Maxima(Rows):
     settled: Array
 
 
+@cache
+def _pairs(dim: int) -> tuple[Array, Array]:
+    return np.triu_indices(dim, 1)
+
+
 def _derivatives(
     f: Height, slope: Slope | None, u: Array, value: Array, steps: Array, problem: Array
 ) -> tuple[Array, Array]:
@@ -42,7 +48,7 @@ def _derivatives(
         hessian = np.where(lost[:, None] | lost[..., None], 0, hessian + hessian.mT) / 2
         hessian[:, range(dim), range(dim)] = np.where(lost, np.nan, hessian.diagonal(axis1=1, axis2=2))
         return slopes[:, -1], hessian
-    i, j = np.triu_indices(dim, 1)
+    i, j = _pairs(dim)
     moves = np.concatenate([steps, steps[:, i] + steps[:, j]], axis=1)
     points = u[:, None] + np.concatenate([moves, -moves], axis=1)
     values = f(points.reshape(-1, dim), np.repeat(problem, points.shape[1])).reshape(count, 2, -1)
@@ -65,7 +71,7 @@ def _newton(gradient: Array, hessian: Array, idle: Array, damped: Array) -> tupl
     usable = trusted[:, None] & trusted[..., None] & np.isfinite(hessian)
     unit = np.where(usable, -hessian * scale[:, None] * scale[..., None], 0)
     unit[:, range(dim), range(dim)] = np.where(trusted, np.clip(unit.diagonal(axis1=1, axis2=2), -1, 1), 1.0)
-    curvature, axes = np.linalg.eigh(np.clip(unit, -1e3, 1e3))
+    curvature, axes = np.linalg.eigh(np.clip(unit, -1e3, 1e3)) if dim > 1 else (unit[:, 0], np.ones_like(unit))
     stretch = np.maximum(np.abs(curvature), 1e-5) ** -0.5
     pull = (np.where(blocked, 0, gradient * scale)[:, None] @ axes)[:, 0] * stretch
     pull = np.where(curvature < 0, np.where(pull < 0, -1, 1) * np.maximum(np.abs(pull), 0.5), pull)
