@@ -74,7 +74,9 @@ class Rule:
                 f"The event must be one True or False, but it has the shape {event.layout.shape}. Pick an element, "
                 "or join them with all() or any()."
             )
-        return as_event("event", event, self.scattered)
+        event = as_event("event", event)
+        event.compute(self.scattered)  # It raises unless it is one.
+        return event
 
     @cached_property
     def event(self) -> Quantity:
