@@ -88,17 +88,17 @@ def _unsampled(exact: Solution, request: Request) -> Fit:
 
 
 def _sampled(exact: Solution, request: Request) -> Fit:
-    """Draws that fail, where no exact posterior above doubt can take their place, are made once more."""
+    """Draws that fail are made once more, since a chance failure would cost the user the draws or the estimates."""
     fit = judged(exact, sample(exact, request), request)
     exact, first = cast("Solution", fit.source.exact), fit.validation
     # A layer's integral serves both the sampler and the exact posterior, so a failure may be its own.
     layered = any(isinstance(joint, Layered) for joint in exact.joints)
-    if first is None or first.verdict != "failed" or request.time_left <= 0 or not (exact.unsolved or layered):
+    if first is None or first.verdict != "failed" or request.time_left <= 0:
         return fit
     rng = np.random.default_rng([request.seed, 1])
     again = replace(request, seed=whole_seed(rng))
     try:
-        draws = sample(exact, again) if exact.unsolved else independent_draws(exact, again, rng)
+        draws = sample(exact, again) if exact.unsolved or not layered else independent_draws(exact, again, rng)
     except OutOfTime:
         return fit
     fit = judged(exact, draws, request)

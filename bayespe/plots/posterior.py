@@ -224,6 +224,7 @@ def _forest(panel: Any, labels: list[str], law: Law, marks: Mapping[str, Array],
     for title, (label, colour, _, marker) in _MARKS.items():
         panel.plot(marks[title][rows], y, marker, color=colour, ms=9 if marker == "|" else 4, mew=1.5, label=label)
     panel.set_ylim(y[-1] - 0.7, 0.7)
+    panel.locator_params(axis="x", nbins=5)  # The labels of the rows leave little width.
     panel.set_yticks(y, [literal(labels[row]) for row in rows], fontsize="small")
 
 
