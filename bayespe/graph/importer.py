@@ -11,6 +11,7 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.ops import TypeCastingOp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import HasInnerGraph
@@ -24,9 +25,9 @@ from pytensor.tensor.random.type import RandomType
 from bayespe.errors import ModelError
 from bayespe.graph.nodes import DTYPES, SHAPE_ONLY, Node, constant, operation
 
+#: These pass their first argument on, as do all that only change its type or what is known of it.
 _TRANSPARENT = {
-    "ScalarFromTensor", "TensorFromScalar", "TensorFromXTensor", "XTensorFromTensor", "ViewOp", "DeepCopyOp",
-    "SpecifyShape", "identity", "CheckAndRaise", "Assert", "ZeroGrad", "DisconnectedGrad",
+    "ScalarFromTensor", "TensorFromScalar", "DeepCopyOp", "SpecifyShape", "identity", "CheckAndRaise", "Assert",
 }  # fmt: skip
 #: Operations that mean the same on a stack of matrices as on one.
 _STACKABLE = {"Dot", "Cholesky", "SolveTriangular", "MatrixInverse"}
@@ -61,6 +62,8 @@ def _kind(op: Any) -> str:
         return "Opaque"
     if isinstance(op, Elemwise):
         return name.lower()
+    if isinstance(core, TypeCastingOp):
+        return "identity"
     if isinstance(core, HasInnerGraph):
         return "Opaque"
     return "Blockwise" if core is not op and name not in _STACKABLE else name
