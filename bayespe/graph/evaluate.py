@@ -12,8 +12,12 @@ from bayespe.graph.nodes import Node, walk
 from bayespe.graph.operations import implementation, is_listed
 from bayespe.graph.recurrence import recurrence_of
 from bayespe.numbers import Array
+from bayespe.numerics.threads import side_by_side
 
 type Values = Mapping[str, Array]
+
+#: The array elements from which threads pay.
+_THREADED = 3 * 10**6
 
 
 class Misfit(ModelError):
@@ -121,9 +125,11 @@ class Program:
             getattr(node.op, "cost", CALL_COST) for node in steps if not (node.elementwise or is_listed(node))
         )
         # Batches that stay in the processor's cache; a short last axis is slower than none.
-        self.chunk = 1 if max(sizes) >= 8192 else max(16, 32768 // max(*sizes, 1))
+        self.chunk = 1 if max(sizes) >= 8192 else max(32, 2**17 // max(*sizes, 1))
         if any(map(recurrence_of, steps)):  # Its steps take their time in Python, whatever the batch.
             self.chunk = max(self.chunk, 2**20 // max(sizes))
+        # Threads only wait for each other where the arrays are short, or Python does the work.
+        self._shared = self.chunk * max(sizes) >= 2**15 and all(map(is_listed, steps))
 
     def __call__(self, values: Values, data_sets: Array | None = None) -> list[Array]:
         """The outputs for one batch. ``data_sets`` says whose data each member of the batch meets."""
@@ -149,7 +155,8 @@ class Program:
         """The outputs for any number of points. ``combine`` may shrink them, batch by batch."""
         count = len(data_sets) if data_sets is not None else max((x.shape[-1] for x in values.values()), default=1)
         results: list[Array] = []
-        for start in range(0, count, self.chunk):
+
+        def fill(start: int) -> None:
             part = slice(start, start + self.chunk)
             outputs = self(
                 {name: x[..., part] for name, x in values.items()}, None if data_sets is None else data_sets[part]
@@ -157,9 +164,12 @@ class Program:
             if combine is not None:
                 with np.errstate(all="ignore"):
                     outputs = combine(outputs)
-            results = results or [np.empty((*output.shape[:-1], count), output.dtype) for output in outputs]
+            if not start:
+                results.extend(np.empty((*output.shape[:-1], count), output.dtype) for output in outputs)
             for result, output in zip(results, outputs, strict=True):
                 result[..., part] = output
+
+        side_by_side(fill, range(0, count, self.chunk), threaded=self._shared and count * self.cost > _THREADED)
         return results
 
 

@@ -49,24 +49,19 @@ class ByFormula(Conditionals):
 
 
 class ByMass(Conditionals):
-    """Whole numbers from ``first`` on. ``mass`` has the shape (element, point, value)."""
+    """Whole numbers from ``first`` on. ``mass`` has the shape (element, value, point)."""
 
     discrete = True
 
     def __init__(self, first: Array, mass: Array) -> None:
-        self.below, self.lower, self.upper = (
-            np.pad(mass.cumsum(axis=2), ((0, 0), (0, 0), (1, 0))),
-            first * 1.0,
-            first + mass.shape[2] - 1.0,
-        )
-        offsets = np.arange(mass.shape[2])
-        self.mean = first[:, None] + mass @ offsets
-        self.sd = np.sqrt(np.maximum(mass @ offsets**2 - (mass @ offsets) ** 2, 0))
+        offsets = np.arange(mass.shape[1], dtype=float)
+        self.below = np.pad(mass.cumsum(axis=1), ((0, 0), (1, 0), (0, 0)))
+        self.lower, self.upper, rise = first * 1.0, first + offsets[-1], offsets @ mass
+        self.mean, self.sd = first[:, None] + rise, np.sqrt(np.maximum(offsets**2 @ mass - rise**2, 0))
 
     def cdf(self, x: Array, element: Array) -> Array:
-        return self.below[
-            element, :, np.clip(np.floor(x) - self.lower[element] + 1, 0, self.below.shape[2] - 1).astype(int)
-        ]
+        place = np.clip(np.floor(x) - self.lower[element] + 1, 0, self.below.shape[1] - 1)
+        return self.below[element, place.astype(int)]
 
     def pdf(self, x: Array, element: Array) -> Array:
         return self.cdf(x, element) - self.cdf(x - 1, element)

@@ -22,6 +22,8 @@ HEAVIEST_TAIL = 0.6
 _FEWEST_BEYOND = 2
 #: With fewer effective draws than this beyond a quantile, it is far: its neighbours say little of the density there.
 _FAR_QUANTILE = 50
+#: A value with this share of the draws leads by over five errors, even at the least ESS that is trusted.
+_OVERWHELMING = 0.75
 
 
 class Draws(Law):
@@ -157,7 +159,10 @@ class Draws(Law):
 
     def _commonest(self, values: Array) -> tuple[float, float]:
         levels, counts = np.unique(values, return_counts=True)
-        levels = levels[np.argsort(-counts)[:64]].astype(float)
+        order = np.argsort(-counts)[:64]
+        levels = levels[order].astype(float)
+        if self.weights is None and counts[order[0]] > _OVERWHELMING * values.size:
+            return levels[0], 0.0
         hits = (values == levels[:, None, None]) * 1.0
         best = int(self._average(hits)[0].argmax())
         lead, doubt = self._average(hits[best] - hits)

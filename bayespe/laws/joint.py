@@ -38,6 +38,10 @@ class Joint(ABC):
     def random(self, count: int, rng: np.random.Generator) -> Points:
         return self.transform(rng.uniform(1e-16, 1, (self.width, count)))
 
+    def typical(self, count: int, rng: np.random.Generator) -> Points:
+        """Independent points at which smooth functions have their right means, and that may cost less than draws."""
+        return self.random(count, rng)
+
     def weighted(self, u: Array) -> tuple[Points, Array | None]:
         """Points that keep the evenness of ``u``, and their weights if these differ."""
         return self.transform(u), None

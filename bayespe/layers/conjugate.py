@@ -21,6 +21,7 @@ from bayespe.layers.layer import Layer, NotALayer, count_of
 from bayespe.layers.separate import by_element, terms_of
 from bayespe.model.problem import Problem
 from bayespe.numbers import Array
+from bayespe.numerics.threads import side_by_side
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -197,15 +198,24 @@ class ConjugateLayer(Layer):
         )
 
     def draw(self, top: Points, u: Array) -> Points:
-        drawn, ends = {}, np.cumsum([self.spec.size(name) for name in self.names])[:-1]
-        for name, levels in zip(self.names, np.split(u, ends), strict=True):
-            after = self._after(name, top, u.shape[1])
+        ends = np.cumsum([self.spec.size(name) for name in self.names])[:-1]
+        return {name: self._drawn(name, top, own) for name, own in zip(self.names, np.split(u, ends), strict=True)}
+
+    def _drawn(self, name: str, top: Points, u: Array) -> Array:
+        drawn, step = np.empty(u.shape), max(1, _MOST_INVERTED // len(u))
+        top = {key: np.broadcast_to(top[key], (len(top[key]), u.shape[1])) for key in self.given}
+
+        def fill(start: int) -> None:
+            levels = u[:, (own := slice(start, start + step))]
+            after = self._after(name, {key: x[:, own] for key, x in top.items()}, levels.shape[1])
             law = Gamma(shape=after[0], rate=1.0) if len(after) == 1 else self._kinds[name].marginals(*after)
             # Inverse CDFs keep Sobol points even, but take fifty times as long as other draws.
-            rng = np.random.default_rng(levels[0, :2].view(np.uint64))
-            x = law.random(1, rng) if law.size > _MOST_INVERTED else law.ppf(levels.ravel(), np.arange(law.size))
+            rng = np.random.default_rng(levels[:2, 0].copy().view(np.uint64))
+            x = law.random(1, rng) if u.size > _MOST_INVERTED else law.ppf(levels.ravel(), np.arange(law.size))
             x = np.maximum(x, 1e-300).reshape(after[0].shape)
-            drawn[name] = (x / x.sum(axis=-2, keepdims=True) if len(after) == 1 else x).reshape(levels.shape)
+            drawn[:, own] = (x / x.sum(axis=-2, keepdims=True) if len(after) == 1 else x).reshape(levels.shape)
+
+        side_by_side(fill, range(0, u.shape[1], step))
         return drawn
 
 

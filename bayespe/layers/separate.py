@@ -56,12 +56,13 @@ def by_element(terms: Terms, size: int, leading: int = 0) -> Node:
 
 
 @np.errstate(divide="ignore", invalid="ignore")  # At a point of zero density.
-def shares(logs: Array) -> tuple[Array, Array]:
-    """Along the last axis: each term's share of the sum, and the log of the sum."""
-    top = np.maximum(logs.max(axis=-1, keepdims=True), -1e300)
+def shares(logs: Array, axis: int = -1) -> tuple[Array, Array]:
+    """Along an axis: each term's share of the sum, and the log of the sum."""
+    top = np.maximum(logs.max(axis=axis, keepdims=True), -1e300)
     terms = np.exp(logs - top)
-    total = terms.sum(axis=-1, keepdims=True)
-    return terms / np.maximum(total, 1e-300), (top + np.log(total))[..., 0]
+    total = terms.sum(axis=axis, keepdims=True)
+    terms /= np.maximum(total, 1e-300)
+    return terms, (top + np.log(total)).squeeze(axis)
 
 
 class Separate(Layer):

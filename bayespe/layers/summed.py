@@ -53,22 +53,23 @@ class SummedLayer(Separate):
         return dict(zip(self.names, np.split((self.first[:, None] + offsets).astype(int), ends), strict=True)), valid
 
     def _sums(self, top: Points, count: int) -> Iterator[tuple[Array, Array, Array, Array]]:
-        """In batches: points, shares by (element, point, value), the log of the sum, and the share cut off."""
+        """In batches: points, shares by (element, value, point), the log of the sum, and the share cut off."""
         todo, width = np.arange(count), self.width
         while len(todo):
             values, valid = self._values(width)
             unsettled = [todo[:0]]
-            for points in np.array_split(todo, min(len(todo), 1 + len(todo) * width * self.count // 2**21)):
-                tiled = {name: np.tile(x, len(points)) for name, x in values.items()}
-                heights = self.heights(tiled, top, np.repeat(points, width)).reshape(-1, len(points), width)
-                mass, totals = shares(np.where(valid[:, None], heights[:-1], -np.inf))
-                cut = mass[..., -1].max(axis=0) * (width < self.most)
+            for points in np.array_split(todo, min(len(todo), 1 + len(todo) * width * self.count // 2**19)):
+                spread = {name: np.repeat(x, len(points), axis=1) for name, x in values.items()}
+                heights = self.heights(spread, top, np.tile(points, width)).reshape(-1, width, len(points))
+                heights[:-1][~valid] = -np.inf
+                mass, totals = shares(heights[:-1], axis=1)
+                cut = mass[:, -1].max(axis=0) * (width < self.most)
                 done = (cut < _NEGLIGIBLE) | (width >= MOST_VALUES)
                 unsettled.append(points[~done])
                 yield (
                     points[done],
-                    mass[:, done],
-                    (totals.sum(axis=0) + heights[-1, :, 0])[done],
+                    mass if done.all() else mass[..., done],
+                    (totals.sum(axis=0) + heights[-1, 0])[done],
                     np.minimum(cut * width, 1)[done],
                 )
             todo, width = np.concatenate(unsettled), int(min(2 * width, self.most, MOST_VALUES))
@@ -124,17 +125,17 @@ class SummedLayer(Separate):
         if self.together or node is not self.spec.node(self.names[0]):
             return None
         parts = [(points, mass) for points, mass, *_ in self._sums(top, count_of(top)) if len(points)]
-        whole = np.zeros((self.count, count_of(top), parts[-1][1].shape[2]))
+        whole = np.zeros((self.count, parts[-1][1].shape[1], count_of(top)))
         for points, mass in parts:
-            whole[:, points, : mass.shape[2]] = mass
+            whole[:, : mass.shape[1], points] = mass
         return ByMass(self.first, whole)
 
     def draw(self, top: Points, u: Array) -> Points:
         drawn = {name: np.empty((self.spec.size(name), u.shape[1]), int) for name in self.names}
         repeated = {name: np.broadcast_to(top[name], (len(top[name]), u.shape[1])) for name in self.given}
         for points, mass, *_ in self._sums(repeated, u.shape[1]):
-            chosen = (mass.cumsum(axis=2)[..., :-1] < u[: self.count, points, None]).sum(axis=2)
-            for name, values in self._values(mass.shape[2])[0].items():
+            chosen = (mass[:, :-1].cumsum(axis=1) < u[: self.count, None, points]).sum(axis=1)
+            for name, values in self._values(mass.shape[1])[0].items():
                 drawn[name][:, points] = np.take_along_axis(values, chosen + 0 * values[:, :1], axis=1)
         return drawn
 
@@ -142,7 +143,7 @@ class SummedLayer(Separate):
         """Whether ``graph`` left out some of the sum at these points. If so, it will not the next time."""
         if self.width == min(self.most, MOST_VALUES):
             return False
-        masses = (mass.max(axis=(0, 1)) for points, mass, *_ in self._sums(top, count_of(top)) if len(points))
+        masses = (mass.max(axis=(0, 2)) for points, mass, *_ in self._sums(top, count_of(top)) if len(points))
         if (needed := max(int(np.flatnonzero(mass > 1e-9)[-1]) for mass in masses)) < self.width:
             return False
         self.width = int(min(2 * needed, self.most, MOST_VALUES))

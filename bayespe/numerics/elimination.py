@@ -15,6 +15,8 @@ from bayespe.numbers import Array
 
 #: A pivot that is a smaller share of its diagonal entry has only some three digits left.
 _LEAST_PIVOT = 1e-13
+#: Numba tests a signed index for counting from the end, which doubles the time of a tight loop.
+_at = np.uintp
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -88,7 +90,7 @@ def _symbolic(own: Array, given: Array, most_updates: int) -> tuple[Array, Array
     return starts, rows[: starts[size]].copy(), targets
 
 
-@njit(cache=True, error_model="numpy")
+@njit(cache=True, error_model="numpy", fastmath={"contract"})
 def _factorise(
     f: Array, entries: Array, gain: Array, starts: Array, targets: Array, factor: Array, scale: Array
 ) -> float:
@@ -97,45 +99,61 @@ def _factorise(
     for p in range(len(factor)):
         factor[p] = 0.0
     for e in range(len(gain)):
-        factor[entries[e, 0]] += gain[e] * f[entries[e, 1]] * f[entries[e, 2]]
+        factor[_at(entries[e, 0])] += gain[e] * f[_at(entries[e, 1])] * f[_at(entries[e, 2])]
     for j in range(size + 1):
-        scale[j] = factor[starts[j]]
+        scale[j] = factor[_at(starts[j])]
     for j in range(size):
-        pivot = factor[starts[j]]
+        pivot, end = factor[_at(starts[j])], starts[j + 1]
         if not pivot > _LEAST_PIVOT * scale[j]:
             return np.nan
         if not 1e-100 < product < 1e100 or not 1e-100 < pivot < 1e100:  # One logarithm serves many pivots.
             log_det, product = log_det + np.log(product), 1.0
-        product *= pivot
-        for a in range(starts[j] + 1, starts[j + 1]):
-            ratio = factor[a] / pivot
-            for b in range(a, starts[j + 1]):
-                factor[targets[count]] -= ratio * factor[b]
-                count += 1
-            factor[a] = ratio
+        product, inverse = product * pivot, 1 / pivot
+        for a in range(starts[j] + 1, end):
+            ratio, first = factor[_at(a)] * inverse, targets[_at(count)]
+            if _is_run(targets, count, end - a):
+                for b in range(end - a):
+                    factor[_at(first + b)] -= ratio * factor[_at(a + b)]
+            else:
+                for b in range(end - a):
+                    factor[_at(targets[_at(count + b)])] -= ratio * factor[_at(a + b)]
+            factor[_at(a)], count = ratio, count + end - a
     if scale[size] > 1e11 * max(factor[starts[size]], 1.0):  # The sum of squares that remains is all rounding.
         return np.nan
     return -(log_det + np.log(product) + factor[starts[size]]) / 2
 
 
-@njit(cache=True, error_model="numpy")
+@njit(cache=True, inline="always")
+def _is_run(targets: Array, first: int, length: int) -> bool:
+    """Whether many rising targets lie side by side, as in a dense corner. A loop over them can then use vectors."""
+    return length > 7 and targets[_at(first + length - 1)] - targets[_at(first)] == length - 1
+
+
+@njit(cache=True, error_model="numpy", fastmath={"contract", "reassoc"})
 def _invert(factor: Array, starts: Array, targets: Array, constant: float, moments: Array) -> None:
     """Second moments on the pattern if ``constant`` is 1, and covariances if it is 0."""
     count = len(targets)
     moments[len(moments) - 1] = constant
     for j in range(len(starts) - 3, -1, -1):
-        for a in range(starts[j] + 1, starts[j + 1]):
-            moments[a] = 0.0
-        for a in range(starts[j + 1] - 1, starts[j], -1):
-            for b in range(starts[j + 1] - 1, a - 1, -1):
-                count -= 1
-                moments[a] -= factor[b] * moments[targets[count]]
-                if b != a:
-                    moments[b] -= factor[a] * moments[targets[count]]
-        own = 1 / factor[starts[j]]
-        for a in range(starts[j] + 1, starts[j + 1]):
-            own -= factor[a] * moments[a]
-        moments[starts[j]] = own
+        start, end = starts[_at(j)], starts[_at(j + 1)]
+        for a in range(end - 1, start, -1):
+            count, ratio = count - (end - a), factor[_at(a)]
+            first = targets[_at(count)]
+            total = ratio * moments[_at(first)]
+            if _is_run(targets, count, end - a):
+                for b in range(1, end - a):
+                    total += factor[_at(a + b)] * moments[_at(first + b)]
+                    moments[_at(a + b)] -= ratio * moments[_at(first + b)]
+            else:
+                for b in range(1, end - a):
+                    known = moments[_at(targets[_at(count + b)])]
+                    total += factor[_at(a + b)] * known
+                    moments[_at(a + b)] -= ratio * known
+            moments[_at(a)] = -total
+        own = 1 / factor[_at(start)]
+        for a in range(start + 1, end):
+            own -= factor[_at(a)] * moments[_at(a)]
+        moments[_at(start)] = own
 
 
 @njit(cache=True, error_model="numpy", nogil=True)
@@ -155,9 +173,9 @@ def log_integral_and_slope(f: Array, entries: Array, gain: Array, starts: Array,
     for j in range(len(starts) - 1):  # An entry off the diagonal stands for two.
         moments[starts[j]] /= 2
     for e in range(len(gain)):
-        pull = gain[e] * moments[entries[e, 0]]
-        slope[entries[e, 1]] -= pull * f[entries[e, 2]]
-        slope[entries[e, 2]] -= pull * f[entries[e, 1]]
+        pull, left, right = gain[e] * moments[_at(entries[e, 0])], _at(entries[e, 1]), _at(entries[e, 2])
+        slope[left] -= pull * f[right]
+        slope[right] -= pull * f[left]
     return value, slope
 
 
@@ -198,10 +216,12 @@ def solve(
         lost = 0.0 * _factorise(f, entries, gain, starts, targets, factor, scale)
         own[len(own) - 1] = 1.0
         for j in range(len(own) - 2, -1, -1):
-            own[j] = own[j] / np.sqrt(factor[starts[j]]) + lost
+            value = own[j] / np.sqrt(factor[starts[j]]) + lost
             for a in range(starts[j] + 1, starts[j + 1]):
-                own[j] -= factor[a] * own[rows[a]]
+                value -= factor[_at(a)] * own[_at(rows[_at(a)])]
+            own[j] = value
         if len(weights):
             _invert(factor, starts, targets, 0.0, moments)
         for e in range(len(weights)):
-            variances[k, pairs[e, 0]] += weights[e] * moments[pairs[e, 1]] * f[pairs[e, 2]] * f[pairs[e, 3]]
+            term = weights[e] * moments[_at(pairs[e, 1])] * f[_at(pairs[e, 2])] * f[_at(pairs[e, 3])]
+            variances[k, _at(pairs[e, 0])] += term

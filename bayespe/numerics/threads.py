@@ -51,8 +51,10 @@ def in_parts(rows: Array, size: int) -> list[Array]:
     return [rows[start : start + step] for start in range(0, len(rows), step)]
 
 
-def side_by_side[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def side_by_side[T, R](function: Callable[[T], R], items: Iterable[T], *, threaded: bool = True) -> list[R]:
     """``map``. The items are made in this thread, a few at a time. The first runs alone, and so fills any caches."""
+    if not threaded:
+        return list(map(function, items))
     rest = iter(items)
     found, ahead = list(map(function, islice(rest, 1))), list(islice(rest, 2))
     if (

@@ -35,8 +35,9 @@ _ACCEPTANCES = (0.95, 0.99)
 class Attempts:
     """Holds the form and the start, which each run may improve, and counts the work."""
 
-    def __init__(self, form: Form, start: Start, request: Request, rng: np.random.Generator) -> None:
-        self.form, self.start, self.request, self.rng = form, start, request, rng
+    def __init__(self, form: Form, start: Start, request: Request, rng: np.random.Generator, *, spare: bool) -> None:
+        """The draws are ``spare`` if no estimate rests on them."""
+        self.form, self.start, self.request, self.rng, self.spare = form, start, request, rng, spare
         self.work, self.number = 0.0, 1
         self._begin_as_asked()
 
@@ -66,7 +67,8 @@ class Attempts:
         found = draws.diagnostics
         r_hat, ess = found.worst()
         apart = draws.multimodal and r_hat > APART and not (draws.mirrored and found.divergences)
-        return found.good or apart or (self.work > _COSTLY and found.trusted() and r_hat < 1.025 and ess >= 200)
+        fair = found.trusted() and r_hat < 1.025 and ess >= 200
+        return found.good or apart or (fair and (self.spare or self.work > _COSTLY))
 
     def _remedy(self, last: Draws, tuning: Tuning, limit: float, *, first: bool) -> Tuning | None:
         """Smaller steps for divergences, and thinning for a low ESS. Either comes with a frame from the last draws."""

@@ -55,7 +55,8 @@ def _by_nuts(exact: Solution, form: Form, request: Request, rng: np.random.Gener
         start = find_start(form.density, rng, _hints(exact, form), exact.laws)
     matters = bool(exact.unsolved) and persist
     rough = not start.fitted or (form.density.dim > _FEW and bool(exact.hierarchical))
-    return Attempts(form, start, request, rng).best(2 if matters else 1, persist=persist, pilot=matters and rough)
+    attempts = Attempts(form, start, request, rng, spare=not exact.unsolved)
+    return attempts.best(2 if matters else 1, persist=persist, pilot=matters and rough)
 
 
 def _hints(exact: Solution, form: Form) -> Array | None:

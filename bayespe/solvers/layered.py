@@ -190,6 +190,14 @@ class Layered(Joint):
         top[logs == -np.inf] = top[logs.argmax()]
         return self._completed(top, u), np.exp(logs - logs.max()) if self.top.lattices[0].dim else None
 
+    def typical(self, count: int, rng: np.random.Generator) -> Points:
+        """With the top at the lattice's own nodes, whose weights are known already."""
+        u, top = rng.uniform(1e-16, 1, (self.width, count)), None
+        if self.top is not None:
+            lattice = self.top.lattices[0]
+            top = lattice.place(rng.choice(lattice.index, count, p=lattice.weights))[0]
+        return self._completed(top, u)
+
     def transform(self, u: Array) -> Points:
         """A few independence Metropolis steps remove what little separates the cells from the density."""
         if self.top is None:

@@ -35,6 +35,8 @@ _MOST_SEEDS = 2 * 10**5
 _STEEP = 25
 #: A slighter shear keeps a peak within the even part of a lattice, however long the tail.
 _SLIGHT_SHEAR = 0.15
+#: So far below the peak, a log density has too few digits left to climb by.
+_ABYSS = 1e8
 
 
 #: Distances and log densities along one tail, and its points with their weights.
@@ -110,7 +112,8 @@ class Top:
             return self.height(number, points)
 
         frames = np.repeat(lattice.frame[None, rest, rest], len(u), axis=0)
-        found = climb(height, u[:, rest], frames, (limits[0][:, rest], limits[1][:, rest]), rounds=12)
+        ends, together = (limits[0][:, rest], limits[1][:, rest]), np.zeros(len(u), int)
+        found = climb(height, u[:, rest], frames, ends, rounds=12, rivals=together, margin=_ABYSS)
         u[:, rest] = found.u
         return replace(found, u=u, settled=found.settled & inside & np.isfinite(found.value))
 

@@ -1,6 +1,7 @@
 """Tests against an exact posterior. All are of the exact CDF's values at the draws, which should be uniform."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import scipy
@@ -8,6 +9,7 @@ from scipy import special
 
 from bayespe.laws.density import Density, Scattered
 from bayespe.laws.families import NamedDensity
+from bayespe.laws.joint import Points
 from bayespe.numbers import Array
 from bayespe.numerics import chains
 from bayespe.numerics.line import to_real
@@ -28,10 +30,20 @@ from bayespe.validation.moments import (
 TAIL = 0.0099
 MARGINAL_KINDS = ("location", "spread", "centre", "width", "skew", "peak", "lower tail", "upper tail", "tails")
 _MOST_PAIRS = 150
+#: Up to so many elements are tested for whether one scales another.
+_FEW = 4
 #: So many elements are tested of a variable whose CDF is costly.
 _MOST_COSTLY = 24
 #: The first knots of such a CDF, and the largest error that half of them may leave, in standard errors of a mean.
 _KNOTS, _INTERPOLATION_ERROR = 25, 0.5
+
+
+class Reference(NamedTuple):
+    #: Which joint each element depends within: -1 for none, and -2 where that was too costly to draw from.
+    group: Array
+    #: Normal scores of exact points, by (element, run, point), for the elements that have a joint.
+    scores: Array
+    weights: Array
 
 
 def testable(exact: Solution) -> dict[str, Density]:
@@ -77,7 +89,21 @@ def _interpolated_cdf(law: Density, x: Array, row: Array) -> Array:
     return law.cdf(values, row)[inverse]
 
 
-def exact_checks(u: Array, exact: Solution, laws: Mapping[str, Density]) -> tuple[Checks, Array, Array]:
+def uniforms(arrays: Mapping[str, Array], exact: Solution, laws: Mapping[str, Density]) -> tuple[Array, Reference]:
+    """The CDF at the draws, by (element, chain, draw), and the reference for their dependence."""
+    shape, rng = next(iter(arrays.values())).shape[1:], np.random.default_rng(0)
+    group, points, weights = _reference(exact, laws, count := shape[0] * shape[1])
+    # Both meet a costly CDF at once, since they can share its interpolation.
+    both = {
+        name: uniform(law, np.hstack([x := arrays[name].reshape(law.size, -1), points.get(name, x[:, :0])]), rng)
+        for name, law in laws.items()
+    }
+    z = [scores(both[name][:, count:]).reshape(-1, *weights.shape) for name in laws if name in points]
+    u = np.concatenate([x[:, :count] for x in both.values()]).reshape(-1, *shape)
+    return u, Reference(group, np.concatenate([np.zeros((0, *weights.shape)), *z]), weights)
+
+
+def exact_checks(u: Array, reference: Reference, laws: Mapping[str, Density]) -> tuple[Checks, Array, Array]:
     """For u of shape (element, chain, draw). Also each element's draws per effective draw, and its R-hat."""
     step = max(1, 2**19 // u[0].size)
     parts, times, r_hats = zip(*(marginal_checks(u[i : i + step], i) for i in range(0, len(u), step)), strict=True)
@@ -88,7 +114,7 @@ def exact_checks(u: Array, exact: Solution, laws: Mapping[str, Density]) -> tupl
         for element, level in valleys(law)
     ]
     weights = [weight_checks(u, cuts)] if cuts else []
-    dependence = [dependence_checks(u, exact, laws)] if len(u) > 1 else []
+    dependence = [dependence_checks(u, reference, _has_layers(laws))] if len(u) > 1 else []
     r_hat = np.nan_to_num(np.concatenate(r_hats), nan=np.inf)
     return Checks.join([*parts, *weights, *dependence]), np.concatenate(times), r_hat
 
@@ -165,29 +191,30 @@ def _has_layers(laws: Mapping[str, Density]) -> bool:
     return any(getattr(law, "costly", False) for law in laws.values())
 
 
-def _reference(exact: Solution, laws: Mapping[str, Density], draws: int) -> tuple[Array, Array, Array]:
-    """Which joint each element depends within (-1 for none), and weighted exact scores of those that do."""
+def _reference(exact: Solution, laws: Mapping[str, Density], draws: int) -> tuple[Array, Points, Array]:
+    """The groups, and exact points of the variables that have one, with their weights by run."""
     tied = [joint for joint in exact.joints if not joint.independent]
     owner = {name: number for number, joint in enumerate(tied) for name in joint.laws}
     group = np.concatenate([np.full(len(tested_rows(law)), owner.get(name, -1)) for name, law in laws.items()])
     count = 2 ** int(np.clip(np.ceil(np.log2(draws / 32)), 7, 12))
     if not owner or (group >= 0).sum() * count > 2**21:
-        return group if not owner else np.where(group < 0, -1, -2), np.zeros((0, 8, 1)), np.ones((8, 1))
-    rng = np.random.default_rng(1)
-    if _has_layers(laws):  # Too many dimensions for an even sample, whose few large weights would fake correlations.
-        points, weights = exact.draws(8 * count, rng, owner), None
-    else:
+        return group if not owner else np.where(group < 0, -1, -2), {}, np.ones((8, 1))
+    rng, weights = np.random.default_rng(1), None
+    if not _has_layers(laws):
         points, weights = exact.even_sample(8, count, owner)
-    z = np.concatenate([scores(uniform(law, points[name], rng)) for name, law in laws.items() if name in owner])
+    else:  # Too many dimensions for an even sample, whose few large weights would fake correlations.
+        # A few elements are also tested by a function with a corner, which needs true draws.
+        parts = [(joint.typical if len(group) > _FEW else joint.random)(8 * count, rng) for joint in tied]
+        points = {name: x for part in parts for name, x in part.items()}
     weights = np.ones((8, count)) if weights is None else weights
-    return group, z.reshape(-1, 8, count), weights / weights.mean(axis=1, keepdims=True)
+    return group, {name: points[name] for name in owner}, weights / weights.mean(axis=1, keepdims=True)
 
 
 @np.errstate(all="ignore")
-def dependence_checks(u: Array, exact: Solution, laws: Mapping[str, Density]) -> Checks:
+def dependence_checks(u: Array, known: Reference, has_layers: bool) -> Checks:
     """For neighbours and the most correlated pairs: the mean square gap, and whether one scales the other."""
     size, draws = len(u), u[0].size
-    group, reference, weights = _reference(exact, laws, draws)
+    group, reference, weights = known
     row = np.where(group >= 0, np.cumsum(group >= 0) - 1, 0)
     i, j = (
         np.triu_indices(size, 1)
@@ -212,18 +239,19 @@ def dependence_checks(u: Array, exact: Solution, laws: Mapping[str, Density]) ->
     def funnel(x: Array, y: Array, sign: Array) -> Array:
         return np.clip(x, -1.5, 1.5) * (np.abs(y) - np.sqrt(2 / np.pi))
 
-    found = []
+    found, z, used = [], np.zeros(u.shape), np.union1d(i, j)
+    z[used] = scores(u[used])
     tests = [("correlation", gap, i, j, 2.0, 8.0)]
-    tests += [("dependence", funnel, a, b, 0.0, 0.283) for a, b in ((i, j), (j, i)) if size <= 4]
+    tests += [("dependence", funnel, a, b, 0.0, 0.283) for a, b in ((i, j), (j, i)) if size <= _FEW]
     for kind, function, a, b, free_mean, free_variance in tests:
         expected, variance, doubt = np.full(len(a), free_mean), np.full(len(a), free_variance), np.zeros(len(a))
         values = function(reference[row[a[tied]]], reference[row[b[tied]]], sign[tied])
         runs = (values * weights).mean(axis=2)
         expected[tied], doubt[tied] = runs.mean(axis=1), runs.var(axis=1, ddof=1) / 8
         variance[tied] = (values**2 * weights).mean(axis=(1, 2)) - expected[tied] ** 2
-        if _has_layers(laws):  # The error of independent draws is known better than eight runs can tell.
+        if has_layers:  # The error of independent draws is known better than eight runs can tell.
             doubt[tied] = variance[tied] / weights.size
-        values = function(scores(u[a]), scores(u[b]), sign)
+        values = function(z[a], z[b], sign)
         (time, lags), seen = chains.autocorrelation_time(values), values.mean(axis=(1, 2))
         effective = 1 / (1.1 * time / draws + 3 * doubt / variance)
         score = (positive_score if function is gap else plain_score)(seen, expected, variance, effective)

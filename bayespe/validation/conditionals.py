@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse, special
 
+from bayespe.compile.pruning import Pruner
 from bayespe.compile.unconstrained import Unconstrained
 from bayespe.model.blocks import Block, Groups, find_groups
 from bayespe.model.records import Factor, Parameter
@@ -99,7 +100,7 @@ class _Conditionals:
         self.space, self.name, self.elements = space, name, groups.elements
         #: A row for each group.
         self.coordinates = space.places[name].start + groups.elements
-        self.program = spec.program([term for term, _ in groups.terms])
+        self.program = spec.program(Pruner(spec.evaluate).rewritten([term for term, _ in groups.terms]))
         self.needed = frozenset().union(*(term.free for term, _ in groups.terms))
         self.adders = []
         for term, labels in groups.terms:

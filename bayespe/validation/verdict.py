@@ -12,7 +12,7 @@ from bayespe.numbers import Array
 from bayespe.sampling.diagnostics import LEAST_ESS, WORST_R_HAT
 from bayespe.sampling.draws import Draws
 from bayespe.solvers.solution import Solution
-from bayespe.validation.checks import exact_checks, testable, tested_rows, uniform
+from bayespe.validation.checks import exact_checks, testable, tested_rows, uniforms
 from bayespe.validation.findings import describe
 from bayespe.validation.identities import Identities
 from bayespe.validation.moments import Checks
@@ -92,10 +92,9 @@ class _Trial:
     def _against_exact(self) -> Checks:
         if not (laws := testable(self.exact)):
             return Checks.join([])
-        rng, rows = np.random.default_rng(0), [self.elements[name][tested_rows(law)] for name, law in laws.items()]
-        u = np.concatenate([uniform(law, self.arrays[name], rng) for name, law in laws.items()])
-        u, own = u.reshape(-1, *next(iter(self.arrays.values())).shape[1:]), np.concatenate(rows)
-        checks, time, self.r_hat[own] = exact_checks(u, self.exact, laws)
+        own = np.concatenate([self.elements[name][tested_rows(law)] for name, law in laws.items()])
+        u, reference = uniforms(self.arrays, self.exact, laws)
+        checks, time, self.r_hat[own] = exact_checks(u, reference, laws)
         self.ess[own], self.is_exact[own] = np.where(np.isfinite(self.r_hat[own]), self.count / time, 1), True
         self.uniforms = dict(zip(own.tolist(), u, strict=True))
         return checks.renumbered(own)

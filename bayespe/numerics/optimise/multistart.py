@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -39,14 +40,10 @@ class Surface:
     def clip(self, u: Array, problem: Array) -> Array:
         return np.clip(u, self.limits[0][problem], self.limits[1][problem])
 
-    def climb(
-        self, u: Array, problem: Array, frame: Array | None = None, *, precise: bool = False, rounds: int = 100
-    ) -> Maxima:
+    def climb(self, u: Array, problem: Array, frame: Array | None = None, **options: Any) -> Maxima:
         frame = np.broadcast_to(np.diag(~self.discrete * 1.0), (*u.shape, u.shape[1])) if frame is None else frame
         limits = self.limits[0][problem], self.limits[1][problem]
-        return climb(
-            lambda u, i: self.height(u, problem[i]), u, frame, limits, slope=self.slope, precise=precise, rounds=rounds
-        )
+        return climb(lambda u, i: self.height(u, problem[i]), u, frame, limits, slope=self.slope, **options)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -159,7 +156,9 @@ def _anywhere_valid(surface: Surface, problems: Array, rng: np.random.Generator)
 
 def _climbed(surface: Surface, starts: list[Starts], by_mass: bool) -> RankedMaxima:
     u, problem = (np.concatenate(part) for part in zip(*starts, strict=True))
-    maxima = surface.climb(np.where(surface.discrete, np.rint(u), u), problem, rounds=60)
+    maxima = surface.climb(
+        np.where(surface.discrete, np.rint(u), u), problem, rounds=60, rivals=problem, margin=_FAR_BELOW
+    )
     volume = np.linalg.slogdet(maxima.frame + np.diag(surface.discrete * 1.0))[1] if by_mass else np.zeros(len(u))
     # The frame of a climb that did not settle says little, so it earns no more room than the best that did.
     size = len(surface.start)

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from bayespe.numbers import Array
+from bayespe.numerics.line import group_max
 from bayespe.numerics.rows import Rows
 
 #: ``f(u, problem)``: the value at each row of ``u``.
@@ -17,6 +18,9 @@ type Slope = Callable[[Array], Array]
 _STEPS = np.array([1.0, 0.5, 0.15, 0.02, 1e-3, 1e-5, 2.0, 6.0, 40.0])
 #: A frame that fits has a curvature of 1 in every direction. Below this, some direction is still too short to trust.
 _LEAST_CURVATURE = 0.3
+#: A climb may be given up when it closes less than this share of its gap in a round, and so many have settled for each
+#: that has not.
+_CRAWL, _SETTLED_FOR_EACH = 0.1, 2
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -93,11 +97,14 @@ def climb(
     slope: Slope | None = None,
     precise: bool = False,
     rounds: int = 100,
+    rivals: Array | None = None,
+    margin: float = np.inf,
 ) -> Maxima:
     """Go uphill from each start, along the columns of its frame; a zero column holds a coordinate still.
 
     The default measures curvature over half a standard deviation, which sees past corners and suits a sampler or
-    a grid. ``precise`` locates the maximum itself.
+    a grid. ``precise`` locates the maximum itself. Starts with the same number in ``rivals`` compete: once most have
+    settled, one that crawls along more than ``margin`` below the best is given up.
     """
     floor, ceiling = (np.broadcast_to(limit, start.shape) for limit in limits)
     u, frame = np.clip(start, floor, ceiling), frame.copy()
@@ -122,5 +129,13 @@ def climb(
         frame[active] = np.clip(axes @ change, -1e120, 1e120)
         stalled = gain <= tolerance + 1e-15 * np.abs(height)
         stalls[active], settled[active] = np.where(stalled, stalls[active] + 1, 0), fits
-        active = active[~(stalled & fits) & (stalls[active] < 10)]
+        going = ~(stalled & fits) & (stalls[active] < 10)
+        active, gain = active[going], gain[going]
+        if rivals is not None and len(active):
+            size, own, done = rivals.max() + 1, rivals[active], settled.copy()
+            done[active] = False
+            few = np.bincount(rivals, done, size) >= _SETTLED_FOR_EACH * np.bincount(own, minlength=size)
+            gap = group_max(value[done], rivals[done], size)[own] - value[active]
+            lost = few[own] & (gap > margin) & (gain < _CRAWL * gap)
+            settled[active[lost]], active = False, active[~lost]
     return Maxima(u, value, frame, settled)
