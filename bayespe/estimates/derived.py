@@ -23,6 +23,8 @@ from bayespe.solvers.solution import Solution
 _CONSTANT, _SEVERAL = -1, -2
 _MOST_OUTPUTS_EACH = 32
 _RUNS = 16
+#: The array elements that the draws for one quantity may take.
+_BUDGET = 4e8
 #: The most numbers held for one quantity: its elements times the draws.
 LARGEST_SAMPLE = 2 * 10**8
 
@@ -104,7 +106,8 @@ def _sampled(exact: Solution, quantity: Quantity, wanted: Array) -> Law:
     rows = len(wanted) + sum(exact.spec.size(name) * exact.spec.batch for name in quantity.needs)
     if rows * _RUNS * 256 > LARGEST_SAMPLE:
         return Known(Numbers.withheld(int(wanted.sum()), Status.TOO_LARGE))
-    count = 2 ** int(np.clip(np.log2(2**22 / (rows * _RUNS)), 8, 13))
+    cost = sum(joint.cost for joint in exact.joints if not quantity.needs.isdisjoint(joint.laws))
+    count = 2 ** int(np.clip(np.log2(min(2**22 / rows, _BUDGET / (cost + 1)) / _RUNS), 8, 13))
     points, weights = exact.even_sample(_RUNS, count, quantity.needs)
     return Replicates(quantity.compute(points)[wanted].reshape(-1, _RUNS, count), weights, discrete=quantity.discrete)
 

@@ -22,6 +22,8 @@ HEAVIEST_TAIL = 0.6
 _FEWEST_BEYOND = 2
 #: With fewer effective draws than this beyond a quantile, it is far: its neighbours say little of the density there.
 _FAR_QUANTILE = 50
+#: With more numbers than this in its draws, a quantity has control variates for no quantile but the median.
+_MANY = 2 * 10**6
 #: A value with this share of the draws leads by over five errors, even at the least ESS that is trusted.
 _OVERWHELMING = 0.75
 
@@ -236,7 +238,8 @@ class Chains(Draws):
     @np.errstate(all="ignore")
     def quantile(self, q: float) -> Numbers:
         plain = super().quantile(q)
-        if self.controls is None or self.discrete or min(q, 1 - q) * self.count < _FAR_QUANTILE:
+        far = min(q, 1 - q) * self.count < _FAR_QUANTILE or (q != 0.5 and self.values.size > _MANY)
+        if self.controls is None or self.discrete or far:
             return plain
         step = min(0.05, q / 2, (1 - q) / 2)
         slope = np.diff(self.spread(np.array([q - step, q + step])))[:, 0] / (2 * step)

@@ -31,6 +31,11 @@ class Joint(ABC):
         """How many uniform numbers one draw takes."""
         return sum(law.size for law in self.laws.values())
 
+    @property
+    def cost(self) -> float:
+        """The array elements that one draw takes, where those are far more than it has."""
+        return 0
+
     @abstractmethod
     def transform(self, u: Array) -> Points:
         """Independent draws from uniform numbers, a column for each."""

@@ -199,17 +199,15 @@ class GaussianLayer(Layer):
         ]
         return np.exp(np.hstack(parts)) if positive and exponential else np.hstack(parts)
 
-    def _solve(
-        self, features: Array, noise: Array | float, pairs: tuple[Array, Array, int] | None = None
-    ) -> tuple[Array, Array]:
-        """The unknowns and the constant, in a row for each point; and the variances of an output with these terms."""
+    def _solve(self, features: Array, noise: Array | float, pairs: Array | None = None) -> tuple[Array, Array]:
+        """In a row for each point: the unknowns and the constant; and some covariances, each times two features."""
         from bayespe.numerics.elimination import solve
 
-        places, weights, size = pairs or (np.zeros((0, 4), int), np.zeros(0), 0)
-        z, variances = np.ones((len(features), self.size + 1)), np.zeros((len(features), size))
+        pairs = np.zeros((0, 3), int) if pairs is None else pairs
+        z, products = np.ones((len(features), self.size + 1)), np.empty((len(features), len(pairs)))
         z[:, :-1] = noise
-        solve(features, self._system, z, places, weights, variances)
-        return np.take(z, self.pattern.rank, axis=1) + np.append(self._centre, 0), variances
+        solve(features, self._system, z, pairs, products)
+        return np.take(z, self.pattern.rank, axis=1) + np.append(self._centre, 0), products
 
     def _batches(self, count: int) -> list[slice]:
         """Of points: enough for a thread, and so few that their arrays are not fresh memory each time."""
@@ -241,21 +239,24 @@ class GaussianLayer(Layer):
         )
         return apply(lambda rest, value: rest + value[0], self._rest, value)
 
+    def _variance_terms(self, node: Node) -> tuple[Array, sparse.csr_array]:
+        """The distinct terms of an output's variances, for ``_solve``, and the weight of each in each element."""
+        (a, b), count = self._pairs[node], self._renumbered[-1] + 1
+        terms = self.pattern.place(a.column, b.column), self._renumbered[a.feature], self._renumbered[b.feature]
+        keys = (terms[0] * count + terms[1]) * count + terms[2]
+        _, first, term = np.unique(keys, return_index=True, return_inverse=True)
+        return np.stack(terms, axis=1)[first], sparse.csr_array((a.coef * b.coef, (a.row, term)), (a.size, len(first)))
+
     def conditionals(self, top: Points, node: Node) -> Conditionals | None:
         if node not in self._outputs:
             return None
-        features, (a, b), family = (
-            self._feature_rows(top),
-            self._pairs[node],
-            LogNormal if self._outputs[node][1] else Normal,
-        )
-        places = a.row, self.pattern.place(a.column, b.column), self._renumbered[a.feature], self._renumbered[b.feature]
-        pairs, (mu, sigma) = (np.stack(places, axis=1), a.coef * b.coef, a.size), np.empty((2, a.size, len(features)))
+        features, (pairs, adder) = self._feature_rows(top), self._variance_terms(node)
+        family, (mu, sigma) = LogNormal if self._outputs[node][1] else Normal, np.empty((2, adder.shape[0], len(features)))
 
         def fill(own: slice) -> None:
-            z, variances = self._solve(features[own], 0.0, pairs)
+            z, products = self._solve(features[own], 0.0, pairs)
             mu[:, own] = self._value(node, features[own], z, exponential=False)
-            sigma[:, own] = np.sqrt(np.maximum(variances, 0)).T
+            sigma[:, own] = np.sqrt(np.maximum(adder @ products.T, 0))
 
         side_by_side(fill, self._batches(len(features)))
         return ByFormula(family(mu=mu, sigma=sigma), len(features))

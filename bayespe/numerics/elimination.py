@@ -198,16 +198,11 @@ def as_c_function() -> Any:
 
 @njit(cache=True, error_model="numpy", nogil=True)
 def solve(
-    features: Array,
-    system: tuple[Array, Array, Array, Array, Array],
-    z: Array,
-    pairs: Array,
-    weights: Array,
-    variances: Array,
+    features: Array, system: tuple[Array, Array, Array, Array, Array], z: Array, pairs: Array, products: Array
 ) -> None:
     """For each row of features, turn a row of standard Normal ``z`` into a draw; zeros give the mean.
 
-    ``pairs`` has the output, the place and the two features of each term of ``variances``.
+    A row of ``pairs`` has the place of a covariance and two features, and ``products`` gets the three multiplied.
     """
     entries, gain, starts, rows, targets = system
     factor, moments, scale = np.empty(starts[-1]), np.empty(starts[-1]), np.empty(len(starts))
@@ -220,8 +215,7 @@ def solve(
             for a in range(starts[j] + 1, starts[j + 1]):
                 value -= factor[_at(a)] * own[_at(rows[_at(a)])]
             own[j] = value
-        if len(weights):
+        if len(pairs):
             _invert(factor, starts, targets, 0.0, moments)
-        for e in range(len(weights)):
-            term = weights[e] * moments[_at(pairs[e, 1])] * f[_at(pairs[e, 2])] * f[_at(pairs[e, 3])]
-            variances[k, _at(pairs[e, 0])] += term
+        for e in range(len(pairs)):
+            products[k, e] = moments[_at(pairs[e, 0])] * f[_at(pairs[e, 1])] * f[_at(pairs[e, 2])]

@@ -8,6 +8,8 @@ from typing import cast
 import numpy as np
 
 from bayespe.errors import NoExactPosterior
+from bayespe.estimates.moments import guaranteed_moments
+from bayespe.estimates.quantity import of_model
 from bayespe.estimates.sampled import SampledSource
 from bayespe.estimates.source import ExactSource, Source, Unsampled
 from bayespe.model.spec import Spec
@@ -26,7 +28,7 @@ from bayespe.validation.verdict import judge
 ALPHA = 0.001
 #: ``precision=`` goes up to this many draws in each chain, and this many numbers in all.
 MOST_DRAWS, MOST_NUMBERS = 250_000, 5 * 10**7
-#: Draws whose tails have a larger Pareto shape may lack a variance, which quadrature can tell.
+#: Draws whose tails have a larger Pareto shape may lack a variance, which quadrature can tell if the prior does not.
 _SUSPECT_TAIL = 0.4
 _SECOND_OPINION_SECONDS = 10
 
@@ -160,7 +162,11 @@ def _in_doubt(exact: Solution, draws: Draws) -> bool:
     names, found = [name for block, _ in exact.unsolved for name in block.names], draws.diagnostics
     if sum(len(draws.points[name]) for name in names) > 12:
         return not found.trusted(names)
-    heavy = max(chains.tail_shape(draws.points[name] * 1.0).max() for name in names) > _SUSPECT_TAIL
+    heavy = any(
+        chains.tail_shape(draws.points[name] * 1.0).max() > _SUSPECT_TAIL
+        and guaranteed_moments(exact, of_model(exact.spec)[name]) <= 4
+        for name in names
+    )
     return heavy or draws.multimodal or draws.gradients is None or not found.good or found.at_walls > 0
 
 

@@ -31,8 +31,13 @@ _STEPS = 0.75 * 0.65 ** np.arange(7)
 #: compressed; and the degrees of those, for one to three dimensions.
 _PASS = 3 * 10**5
 _DEGREES = {1: (14, 24), 2: (7, 11, 16), 3: (4, 6, 8)}
+#: In place of a degree: every node of every lattice, and the thinned nodes of two.
+_WHOLE, _THINNED = 0, -1
 #: Only a very large model may spend more array elements on one lattice.
 _USUAL_BUDGET = 2e9
+#: An integral that the sampler cannot use is only worth about the sampler's time. It has that when the budget covers so
+#: many points, times three for each dimension.
+_SPARE = 5000
 #: A node with a smaller share adds nothing to a mixture.
 _NEGLIGIBLE = 1e-10
 
@@ -76,7 +81,8 @@ class Layered(Joint):
             above = Block(tuple(spec.parameters), spec.factors)
             density = GroupDensity(spec, rest.support, above, one_group(spec, above))
             most = min(effort.budget, max(_USUAL_BUDGET, 5000 * density.program.cost)) / (density.program.cost + 1000)
-            if most < 150 * 2.0 ** (~density.discrete).sum():
+            dim, spare = (~density.discrete).sum(), not (effort.fixed_effects or all(x.suits_sampler for x in layers))
+            if most < 150 * 2.0**dim or (spare and effort.budget < _SPARE * 3.0**dim * density.program.cost):
                 raise NoExactPosterior(f"integrating {_listed(layers)} would take too long")
             self.top = Top(density)
             self._refine(self.top, most)
@@ -117,14 +123,14 @@ class Layered(Joint):
             raise NoExactPosterior(f"quadrature over {top.density.block} reached an error of only {worst:.1g}")
 
     def _rule(self, degree: int) -> tuple[Points, Array, Array]:
-        """The lattices' nodes, compressed unless the degree is 0; each lattice's weights; and the far weights."""
+        """The lattices' nodes, compressed to a degree or else chosen; each lattice's weights; and the far weights."""
         if self.top is None:
             return {}, np.ones((1, 1)), np.zeros(1)
         if degree not in self._rules:
             parts, weights = [], []
-            for number, lattice in enumerate(self.top.lattices[: 2 if degree else None]):
-                kept = np.flatnonzero(lattice.weights > _NEGLIGIBLE)
-                chosen, own = lattice.compressed(degree + number) if degree else (kept, lattice.weights[kept])
+            for number, lattice in enumerate(self.top.lattices[: None if degree == _WHOLE else 2]):
+                kept = np.flatnonzero((lattice.weights > _NEGLIGIBLE) & (degree != _THINNED or lattice.thinned))
+                chosen, own = lattice.compressed(degree + number) if degree > 0 else (kept, lattice.weights[kept])
                 parts.append(self.top.nodes(number, chosen))
                 weights.append(own[None] / own.sum())
             far, far_weights = self.top.far_points()
@@ -144,16 +150,20 @@ class Layered(Joint):
             self._laws[node] = self._blend(owners[0], node)
         return self._laws.get(node)
 
+    def _candidates(self, size: int) -> list[int]:
+        """The rules to try, from the smallest, for so many conditional CDFs at each node."""
+        if not self.top or not (dim := self.top.lattices[0].dim) or self.top.density.discrete.any():
+            return [_WHOLE]
+        whole = size * sum(len(lattice.logs) for lattice in self.top.lattices)
+        thinned = 2 * size * self.top.lattices[0].thinned.sum()
+        found = list(_DEGREES[dim][: None if thinned > 3 * _PASS else int(thinned > _PASS / 2)])
+        found += [_THINNED] * bool((dim == 3 or (dim == 2 and whole > _PASS)) and thinned < 100 * _PASS)
+        return found + [_WHOLE] * (whole < 100 * _PASS) or list(_DEGREES[dim])
+
     def _blend(self, layer: Layer, node: Node) -> Blend | None:
-        """On the smallest rule that is accurate enough, where the whole one would be slow."""
-        degrees: Sequence[int] = [0]
-        if self.top and self.top.lattices[0].dim and not self.top.density.discrete.any():
-            dim, nodes = self.top.lattices[0].dim, sum(len(lattice.logs) for lattice in self.top.lattices)
-            size = self.problem.spec.evaluate(node).size * layer.cdf_cost
-            if size * nodes > _PASS:
-                degrees = [*_DEGREES[dim], *[0] * (size * nodes < 100 * _PASS)]
+        """On the smallest rule that is accurate enough."""
         law = None
-        for degree in degrees:
+        for degree in self._candidates(self.problem.spec.evaluate.size(node) * layer.cdf_cost):
             points, rules, far = self._rule(degree)
             if (given := layer.conditionals({name: points[name] for name in layer.given}, node)) is None:
                 return None
@@ -163,6 +173,10 @@ class Layered(Joint):
             if law.error.max() < 2 * _AIM:
                 break
         return law
+
+    @property
+    def cost(self) -> float:
+        return self.top.density.program.cost if self.top else 0
 
     @property
     def width(self) -> int:

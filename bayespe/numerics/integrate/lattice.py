@@ -17,6 +17,8 @@ from bayespe.numbers import Array
 
 #: The rule is even out to about this many sds, and then widens.
 _EVEN = 3.5
+#: Half the side of the cells of a thinned rule is at most this, in sds.
+_COARSE = 0.8
 #: In sds along an axis.
 KNOTS = np.array([-300.0, -60, -20, -8, -4, -2, 0, 2, 4, 8, 20, 60, 300])
 
@@ -104,6 +106,13 @@ class Lattice:
         low = self.index[:, axis].min()
         shares = np.bincount(self.index[:, axis] - low, self.weights)
         return low + np.arange(len(shares)), shares
+
+    @cached_property
+    def thinned(self) -> Array:
+        """Which nodes are the corners or the centre of a coarser cell. A smooth density needs little more than those."""
+        stride = max(1, int(_COARSE / self.step))
+        rest = self.index % (2 * stride)
+        return (rest == 0).all(axis=1) | (rest == stride).all(axis=1)
 
     def compressed(self, degree: int) -> tuple[Array, Array]:
         """A few nodes and positive weights that integrate polynomials up to a degree as all the nodes do.
