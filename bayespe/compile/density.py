@@ -6,6 +6,7 @@ Data, constants and the sampler's frame reach it through a table of addresses, s
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import prod
 
 import numpy as np
 
@@ -32,9 +33,12 @@ class Compiled:
             self.machine = Native(space)
         except Unlisted:
             self.machine = ByPyTensor(space)
-        given = {arg for node in varying([*space.logps, *space.jacobians]) for arg in node.args if not arg.free}
+        nodes = varying([*space.logps, *space.jacobians])
+        given = {arg for node in nodes for arg in node.args if not arg.free}
+        factored = [space.evaluate.shape(node) for node in nodes if node.kind in ("Cholesky", "MatrixInverse")]
         #: Roughly the array elements that one evaluation touches.
         self.cost = self.dim + sum(space.evaluate(node).size for node in given)
+        self.cost += sum(prod(shape) * shape[-1] // 2 for shape in factored)
         self._watch: Callable[[], None] = lambda: None
         self._call = _SIGNATURE(self.machine.density)
         self._plain = {

@@ -158,9 +158,8 @@ class Program:
 
         def fill(start: int) -> None:
             part = slice(start, start + self.chunk)
-            outputs = self(
-                {name: x[..., part] for name, x in values.items()}, None if data_sets is None else data_sets[part]
-            )
+            own = {name: x[..., part] if x.shape[-1] > 1 else x for name, x in values.items()}
+            outputs = self(own, None if data_sets is None else data_sets[part])
             if combine is not None:
                 with np.errstate(all="ignore"):
                     outputs = combine(outputs)

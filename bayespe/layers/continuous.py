@@ -45,6 +45,10 @@ class ContinuousLayer(Separate):
         (centre, width), (mode, sd) = self._prior(start, 1), self._modes(start, 1, 60)
         informed = sd < 0.99 * width
         self._precision, self._pull = np.where(informed, [sd**-2 - width**-2, mode / sd**2 - centre / width**2], 0)
+        # A density that needs a finer rule near the start will need it at many nodes too.
+        top = problem.scattered(8)
+        errors = self._rule(top, np.arange(8), *self._modes(top, 8), 0)[3]
+        self._evaluations = 50 * (1 + 2 * min((errors > _TOLERANCE).any(axis=0).mean(), 0.5))
 
     @np.errstate(all="ignore")  # Trial points overflow, and then count as zero density.
     def _heights(self, u: Array, top: Points, points: Array) -> tuple[Array, Array]:
@@ -130,7 +134,8 @@ class ContinuousLayer(Separate):
 
     @cached_property
     def log_marginal(self) -> Node:
-        return apply(pt.add, self.constant, self.by_numpy(lambda top: self._integrals(top)[0], 50 * self.cost))
+        integral = self.by_numpy(lambda top: self._integrals(top)[0], self._evaluations * self.cost)
+        return apply(pt.add, self.constant, integral)
 
     def error(self, top: Points) -> Array:
         parts = self.in_parts(top, count_of(top), 4 * len(_SCAN))

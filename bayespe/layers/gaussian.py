@@ -251,7 +251,10 @@ class GaussianLayer(Layer):
         if node not in self._outputs:
             return None
         features, (pairs, adder) = self._feature_rows(top), self._variance_terms(node)
-        family, (mu, sigma) = LogNormal if self._outputs[node][1] else Normal, np.empty((2, adder.shape[0], len(features)))
+        family, (mu, sigma) = (
+            LogNormal if self._outputs[node][1] else Normal,
+            np.empty((2, adder.shape[0], len(features))),
+        )
 
         def fill(own: slice) -> None:
             z, products = self._solve(features[own], 0.0, pairs)

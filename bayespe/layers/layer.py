@@ -29,6 +29,8 @@ class Layer(ABC):
     title: str
     #: Whether a sampler can use ``graph``, and gains by it.
     suits_sampler = True
+    #: Whether the integral takes far more work at some points than at most.
+    adaptive = False
     #: What one value of a conditional CDF costs, against a Normal's.
     cdf_cost = 8
 

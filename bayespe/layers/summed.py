@@ -16,6 +16,7 @@ from bayespe.layers.layer import NotALayer, count_of
 from bayespe.layers.separate import Separate, by_element, shares
 from bayespe.model.problem import Problem
 from bayespe.numbers import Array
+from bayespe.numerics.threads import side_by_side
 
 #: The most values of one element, or combinations of scalars.
 MOST_VALUES = 4096
@@ -23,6 +24,8 @@ MOST_VALUES = 4096
 _MOST_COPIES = 8
 #: A sum over counts with no upper end stops where its last term is this share of it.
 _NEGLIGIBLE = 1e-13
+#: The array elements from which a value is worth a pass of its own.
+_LONG = 3 * 10**5
 
 
 class SummedLayer(Separate):
@@ -39,6 +42,7 @@ class SummedLayer(Separate):
         self.together, self.most = together, self.lengths.prod() if together else self.lengths.max()
         #: How many values of each element the sampler sums.
         self.width = int(self.most if together else min(self.most, 64))
+        self.adaptive = self.width < self.most
 
     def _values(self, width: int) -> tuple[dict[str, Array], Array]:
         """Each variable with a column for each value, and which of those lie within each element's bounds."""
@@ -58,9 +62,8 @@ class SummedLayer(Separate):
         while len(todo):
             values, valid = self._values(width)
             unsettled = [todo[:0]]
-            for points in np.array_split(todo, min(len(todo), 1 + len(todo) * width * self.count // 2**19)):
-                spread = {name: np.repeat(x, len(points), axis=1) for name, x in values.items()}
-                heights = self.heights(spread, top, np.tile(points, width)).reshape(-1, width, len(points))
+            for points in np.array_split(todo, min(len(todo), 1 + len(todo) * width * self.count // 2**21)):
+                heights = self._table(values, top, points)
                 heights[:-1][~valid] = -np.inf
                 mass, totals = shares(heights[:-1], axis=1)
                 cut = mass[:, -1].max(axis=0) * (width < self.most)
@@ -73,6 +76,20 @@ class SummedLayer(Separate):
                     np.minimum(cut * width, 1)[done],
                 )
             todo, width = np.concatenate(unsettled), int(min(2 * width, self.most, MOST_VALUES))
+
+    def _table(self, values: Points, top: Points, points: Array) -> Array:
+        """The heights by (element, value, point)."""
+        width = count_of(values)
+        if len(points) * self.cost < _LONG:
+            spread = {name: np.repeat(x, len(points), axis=1) for name, x in values.items()}
+            return self.heights(spread, top, np.tile(points, width)).reshape(-1, width, len(points))
+        found = np.empty((self.count + 1, width, len(points)))
+
+        def fill(k: int) -> None:  # What depends on the value alone is then computed once.
+            found[:, k] = self.heights({name: x[:, [k]] for name, x in values.items()}, top, points)
+
+        side_by_side(fill, range(width))
+        return found
 
     def _totals(self, top: Points) -> Array:
         found = np.empty((2, count_of(top)))

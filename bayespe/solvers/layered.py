@@ -35,9 +35,9 @@ _DEGREES = {1: (14, 24), 2: (7, 11, 16), 3: (4, 6, 8)}
 _WHOLE, _THINNED = 0, -1
 #: Only a very large model may spend more array elements on one lattice.
 _USUAL_BUDGET = 2e9
-#: An integral that the sampler cannot use is only worth about the sampler's time. It has that when the budget covers so
-#: many points, times three for each dimension.
-_SPARE = 5000
+#: Beside a sampler, a costly kind of integral is only worth about the sampler's time. It is tried when the budget
+#: covers so many points, times three for each dimension.
+_SPARE = 8000
 #: A node with a smaller share adds nothing to a mixture.
 _NEGLIGIBLE = 1e-10
 
@@ -81,7 +81,8 @@ class Layered(Joint):
             above = Block(tuple(spec.parameters), spec.factors)
             density = GroupDensity(spec, rest.support, above, one_group(spec, above))
             most = min(effort.budget, max(_USUAL_BUDGET, 5000 * density.program.cost)) / (density.program.cost + 1000)
-            dim, spare = (~density.discrete).sum(), not (effort.fixed_effects or all(x.suits_sampler for x in layers))
+            dim = (~density.discrete).sum()
+            spare = not effort.fixed_effects and any(x.adaptive or not x.suits_sampler for x in layers)
             if most < 150 * 2.0**dim or (spare and effort.budget < _SPARE * 3.0**dim * density.program.cost):
                 raise NoExactPosterior(f"integrating {_listed(layers)} would take too long")
             self.top = Top(density)
