@@ -19,13 +19,15 @@ import numpy as np
 
 #: Title, workload, our call, and the target ratio. The first two also run with an empty and a warm cache.
 REPEATED = [
-    ("3 parameters", "small", "fit", 10),
-    ("2 parameters", "two", "fit", 10),
+    ("3 parameters", "small", "fit", 25),
+    ("2 parameters", "two", "fit", 25),
     ("conjugate, exact", "conjugate", "exact", 20),
     ("1,000,000 observations", "million", "fit", 10),
     ("regression 100,000 x 12", "regression", "fit", 30),
     ("5000 rates, exact", "rates", "exact", 20),
 ]
+
+FIRST_FITS = [("empty cache", 1, 3), ("new process, new data", 2, 12)]
 
 
 def ours(call):
@@ -129,8 +131,12 @@ def repeated(only, scale):
                         f"{min(large['times']):.3f} s | | | {small['mb']:.0f} MB to {large['mb']:.0f} MB |"
                     )
                     continue
-                for case, seed in (("empty cache", 1), ("new process, new data", 2)) if number < 2 else ():
-                    row(f"{title}, {case}", *(spawn(cache, *side, [seed], 1)["times"][0] for side in sides), 2)
+                for case, seed, first_target in FIRST_FITS if number < 2 else ():
+                    row(
+                        f"{title}, {case}",
+                        *(spawn(cache, *side, [seed], 1)["times"][0] for side in sides),
+                        first_target,
+                    )
                 theirs, own = (spawn(cache, *side, list(range(3, 9 if number < 4 else 6)), 1) for side in sides)
                 row(
                     f"{title}, repeated",

@@ -94,6 +94,7 @@ assert 'nutpie' not in sys.modules and 'pytensor.link.numba.dispatch' not in sys
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_a_new_process_reuses_the_disk_and_survives_damage(tmp_path):
     code = """
 import sys, pytensor, bayespe as bpe
@@ -118,6 +119,7 @@ assert abs(bpe.fit(gamma_poisson.model(y=[3] * n), seed=1).mean()["rate"] - (2 +
     assert start("fresh", "7").wait() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", ["density.Native", "by_pytensor.ByPyTensor"])
 def test_a_seed_gives_the_same_draws_once_the_code_is_cached(tmp_path, machine):
     code = f"""

@@ -200,6 +200,25 @@ def test_gaussian_layers(name):
     assert post.evidence().log == pytest.approx(evidence, abs=3e-4)
 
 
+def test_three_scales_on_a_thinned_lattice():
+    """Also a Deterministic whose elements share the terms of their variances."""
+    design = np.c_[ONE_HOT, CROSSED]
+
+    def declare():
+        s = pm.LogNormal("s", -0.3, 0.3, shape=3)
+        mean = pm.Normal("a", 0, s[0], shape=6)[GROUP] + CROSSED @ pm.Normal("c", 0, s[1], shape=4)
+        pm.Normal("y", pm.Deterministic("mean", mean), s[2], observed=Y)
+
+    def prior(first, second, sigma):
+        return design * np.repeat([first, second], [6, 4]) ** 2 @ design.T, sigma**2
+
+    def log_prior(*scales):
+        return stats.lognorm(0.3, scale=np.exp(-0.3)).logpdf(scales).sum(axis=0)
+
+    axes = np.arange(-2, 1.6, 0.2), np.arange(-2.2, 1.6, 0.2), np.arange(-1.2, 1, 0.11)
+    assert_right(bpe.exact(build(declare)), "mean", by_covariance(Y, prior, np.eye(24), log_prior, *axes)[1])
+
+
 def test_a_nonlinear_parameter_stays_on_top():
     def declare():
         curve = pm.Normal("a", shape=6)[GROUP] * pt.exp(-pm.HalfNormal("rate", 1) * abs(X))
@@ -305,9 +324,9 @@ def test_latent_counts():
     n = np.arange(150)[:, None, None]
     joint = np.exp(stats.poisson.logpmf(n, rate) + (stats.binom.logpmf(seen[..., None], n[..., None], p)).sum(2))
     weights = special.softmax(np.log(joint.sum(0)).sum(0) + 4 * np.log(rate * p * (1 - p)) - rate / 2)
-    post = bpe.exact(build(declare))
-    assert_right(post, "p", moments(weights, p))
-    assert_right(post, "n", {"mean": ((joint * n).sum(0) / joint.sum(0)) @ weights})
+    for post, most in ((bpe.exact(build(declare)), 1e-3), (bpe.fit(build(declare), seed=1), 0.05)):
+        assert_right(post, "p", moments(weights, p), most)
+        assert_right(post, "n", {"mean": ((joint * n).sum(0) / joint.sum(0)) @ weights}, most)
 
 
 @pytest.mark.parametrize("solve", [bpe.exact, lambda model: bpe.fit(model, seed=1)], ids=["exact", "fit"])

@@ -129,6 +129,7 @@ def test_a_process_pool(serial):
         )
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_that_loses_a_worker(serial, tmp_path):
     killed = []
 

@@ -7,14 +7,18 @@ import pytensor.tensor as pt
 import pytest
 from scipy import special
 from test_operations import BY_ELEMENT, INPUTS, LISTED, STABLE, index, k, x
+from vocabulary import model_of
 
 from bayespe.compile.density import Compiled
 from bayespe.compile.native import expressions
 from bayespe.compile.native.machine import Native
+from bayespe.compile.unconstrained import Unconstrained
 from bayespe.graph.evaluate import Evaluator, Program
 from bayespe.graph.importer import Importer, apply
 from bayespe.graph.nodes import constant, leaf, walk
 from bayespe.graph.stable import Stabiliser
+from bayespe.model.problem import Problem
+from bayespe.model.read import read
 
 
 def compiled(nodes, leaves, shapes):
@@ -54,6 +58,12 @@ def assert_is_numpys(build, shapes, stable=False):
     assert slope == pytest.approx(
         (want[1 : len(u) + 1] - want[len(u) + 1 :]) / 2e-6, rel=1e-5, abs=1e-6 * (1 + abs(value))
     )
+
+
+@pytest.mark.parametrize("case", ["LKJCholeskyCov prior", "LKJCorr prior", "Wishart prior", "MvNormal likelihood"])
+def test_covariances_need_no_slow_compiler(case):
+    """PyMC wraps their factors in hints for PyTensor."""
+    assert isinstance(Compiled(Unconstrained(Problem.of(read(model_of(case))))).machine, Native)
 
 
 FALLING_BACK = {"i0", "gammainc", "gammaincc", "ive", "betainc", "unlisted", "search", "unit diagonal", "no cholesky"}

@@ -121,7 +121,7 @@ ONE = {
 @pytest.mark.filterwarnings(
     "ignore::scipy.integrate.IntegrationWarning", "ignore::pymc.distributions.mixture.MixtureTransformWarning"
 )
-@pytest.mark.parametrize("case", ONE)
+@pytest.mark.parametrize("case", [pytest.param(x, marks=[pytest.mark.slow] * (x == "periodic")) for x in ONE])
 def test_one_parameter(case):
     declare, density, knots, mode = ONE[case]
     assert_summaries(solved(declare), "x", by_quad(density, knots) | ({} if mode is None else {"map": mode}), 2e-6)

@@ -186,9 +186,13 @@ class ConjugateLayer(Layer):
             parts.append(apply(ratio, repeats, *before, *gains))
         return apply(pt.add, *parts)
 
+    @cached_property
+    def _updated(self) -> dict[str, list[Node]]:
+        pairs = {name: zip(self._before[name], self._gains[name], strict=True) for name in self.names}
+        return {name: [apply(pt.add, a, b) for a, b in own] for name, own in pairs.items()}
+
     def _after(self, name: str, top: Points, count: int) -> list[Array]:
-        nodes = [apply(pt.add, a, b) for a, b in zip(self._before[name], self._gains[name], strict=True)]
-        return [x.reshape(*self.spec.shape(name), count) for x in self.at(nodes, top, count)]
+        return [x.reshape(*self.spec.shape(name), count) for x in self.at(self._updated[name], top, count)]
 
     def conditionals(self, top: Points, node: Node) -> Conditionals | None:
         if node.kind != "Free":

@@ -109,7 +109,7 @@ class Lattice:
 
     @cached_property
     def thinned(self) -> Array:
-        """Which nodes are the corners or the centre of a coarser cell. A smooth density needs little more than those."""
+        """The nodes at the corners and centres of coarser cells, which are enough for a smooth density."""
         stride = max(1, int(_COARSE / self.step))
         rest = self.index % (2 * stride)
         return (rest == 0).all(axis=1) | (rest == stride).all(axis=1)
