@@ -148,17 +148,8 @@ class Estimate:
 
     Attributes
     ----------
-    value, error : xarray.Dataset
-        ``error`` is a standard error for results from draws or simulation, and a numerical bound for the others. For
-        ``mle`` and ``moments`` it is the sampling standard error. It is never the posterior sd.
-    expected_loss : xarray.Dataset
-        The posterior expected loss of the action, computed on first use. It may be infinite.
     status : dict
         Each variable's Status, the worst among its elements.
-    reason : dict
-        The same in words.
-    r_hat, ess_bulk, ess_tail : xarray.Dataset
-        The diagnostics of each quantity's own draws, computed on first use. They are NaN where there are no chains.
     route : dict
         Where each variable's numbers come from: "closed_form", "quadrature", "simulation" (points from an exact
         posterior), "draws", or for a joint mode "search".
@@ -179,14 +170,20 @@ class Estimate:
 
     @cached_property
     def value(self) -> xr.Dataset:
+        """The estimates, with the dims and coords of the model."""
         return dataset({name: found.value.copy() for name, found in self.numbers.items()}, self.layouts, self._leading)
 
     @cached_property
     def error(self) -> xr.Dataset:
+        """A standard error for results from draws or simulation, and a numerical bound for the others.
+
+        For ``mle`` and ``moments`` it is the sampling standard error. It is never the posterior sd.
+        """
         return dataset({name: found.error.copy() for name, found in self.numbers.items()}, self.layouts, self._leading)
 
     @cached_property
     def expected_loss(self) -> xr.Dataset:
+        """The posterior expected loss of the action, computed on first use. It may be infinite."""
         if self._expected is None:
             return self.value * np.nan
         return dataset({name: found.value for name, found in self._expected().items()}, self.layouts, self._leading)
@@ -199,18 +196,22 @@ class Estimate:
 
     @property
     def r_hat(self) -> xr.Dataset:
+        """That of each quantity's own draws, computed on first use. It is NaN where there are no chains."""
         return self._mixing[0]
 
     @property
     def ess_bulk(self) -> xr.Dataset:
+        """The effective sample size for the centre, from the same draws as ``r_hat``."""
         return self._mixing[1]
 
     @property
     def ess_tail(self) -> xr.Dataset:
+        """The effective sample size for the 5% and 95% quantiles."""
         return self._mixing[2]
 
     @property
     def reason(self) -> dict[str, str]:
+        """Each variable's ``status`` in words."""
         return {name: status.reason for name, status in self.status.items()}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -22,16 +22,9 @@ FUNCTIONS |= {name: member for name, member in MEMBERS.items() if inspect.isfunc
 PROPERTIES = {name: member for name, member in MEMBERS.items() if isinstance(member, property | cached_property)}
 RECORDS = {cls.__name__: cls for cls in CLASSES if dataclasses.is_dataclass(cls)}
 
-#: These do not yet keep to the rules.
-INCOMPLETE = {"Estimate", "Evidence"}
-
 
 def each(things):
-    marks = pytest.mark.xfail(reason="incomplete", strict=False)
-    return pytest.mark.parametrize(
-        "thing",
-        [pytest.param(x, id=name, marks=[marks] * (name.split(".")[0] in INCOMPLETE)) for name, x in things.items()],
-    )
+    return pytest.mark.parametrize("thing", things.values(), ids=things)
 
 
 def undocumented(thing):

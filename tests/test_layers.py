@@ -329,6 +329,22 @@ def test_latent_counts():
         assert_right(post, "n", {"mean": ((joint * n).sum(0) / joint.sum(0)) @ weights}, most)
 
 
+def test_large_latent_counts():
+    """Thinned Poisson counts are Poisson, so the rate is Gamma."""
+    seen = np.array([310, 280, 335, 301])
+
+    def declare():
+        pm.Binomial("y", pm.Poisson("n", pm.Gamma("rate", 2, 0.002), shape=4), 0.3, observed=seen)
+
+    post, rate = bpe.exact(build(declare)), stats.gamma(2 + seen.sum(), scale=1 / (0.002 + 4 * 0.3))
+    assert_right(post, "rate", {"mean": rate.mean(), "median": rate.median(), "sd": rate.std()})
+    assert_right(post, "n", {"mean": seen + 0.7 * rate.mean()})
+    evidence = stats.nbinom.logpmf(seen.sum(), 2, 0.002 / 1.202) + stats.multinomial.logpmf(
+        seen, seen.sum(), [0.25] * 4
+    )
+    assert post.evidence().log == pytest.approx(evidence, abs=1e-4)
+
+
 @pytest.mark.parametrize("solve", [bpe.exact, lambda model: bpe.fit(model, seed=1)], ids=["exact", "fit"])
 def test_a_change_point_with_conjugate_rates(solve):
     y = np.array([4, 5, 2, 6, 3, 4, 1, 2, 0, 1, 3, 0])

@@ -24,6 +24,8 @@ MOST_VALUES = 4096
 _MOST_COPIES = 8
 #: A sum over counts with no upper end stops where its last term is this share of it.
 _NEGLIGIBLE = 1e-13
+#: Terms that still rise so far out are first summed with a stride: an odd one, to show gaps at every other value.
+_FAR, _STRIDE = 256, 9
 #: The array elements from which a value is worth a pass of its own.
 _LONG = 3 * 10**5
 
@@ -92,10 +94,31 @@ class SummedLayer(Separate):
         return found
 
     def _totals(self, top: Points) -> Array:
-        found = np.empty((2, count_of(top)))
-        for points, _, *rest in self._sums(top, count_of(top)):
-            found[:, points] = rest
+        """The log of the sum and the share cut off. A sum whose terms still rise at the last value is not a number."""
+        wanted = np.arange(count_of(top))
+        found = np.tile([[np.nan], [1.0]], len(wanted))
+        if self.most > MOST_VALUES:
+            values = self._values(MOST_VALUES)[0][self.names[0]]
+            heights = self._table({self.names[0]: values[:, [0, _FAR - 1, _FAR, -2, -1]]}, top, wanted)[:-1]
+            rising = (heights[:, 2::2] >= np.maximum(heights[:, 1::2], heights[:, :1])) & (heights[:, 2::2] > -np.inf)
+            far, beyond = rising[self.lengths > MOST_VALUES].any(axis=0)
+            if (far := wanted[far & ~beyond]).size and (self.lengths > MOST_VALUES).all():
+                found[:, far] = self._strided(values[:, ::_STRIDE], top, far)
+            wanted = wanted[~beyond & (found[1] > 0)]
+        for points, _, *rest in self._sums({name: x[:, wanted] for name, x in top.items()}, len(wanted)):
+            found[:, wanted[points]] = rest
         return found
+
+    def _strided(self, values: Array, top: Points, points: Array) -> Array:
+        """The log of a smooth, wide sum from every few terms; and 0, or 1 where that will not do."""
+        found = []
+        for some in np.array_split(points, min(len(points), 1 + len(points) * values.size // 2**21)):
+            heights = self._table({self.names[0]: values}, top, some)
+            mass, totals = shares(heights[:-1], axis=1)
+            coarse = mass[:, ::2].sum(axis=1) - mass[:, 1::2].sum(axis=1)
+            rough = ~(coarse**2 + mass[:, 0] + mass[:, -1] < _NEGLIGIBLE).all(axis=0)
+            found.append([(totals + np.log(_STRIDE)).sum(axis=0) + heights[-1, 0], rough])
+        return np.hstack(found)
 
     @cached_property
     def log_marginal(self) -> Node:

@@ -15,7 +15,15 @@ from bayespe.sampling.draws import Draws
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
-    """The natural log of the marginal likelihood, or of a Bayes factor, and the error of that log."""
+    """A marginal likelihood, or a Bayes factor.
+
+    Attributes
+    ----------
+    log, error : float
+        The natural logarithm, and its error.
+    method : str
+        How it was computed.
+    """
 
     log: float
     error: float

@@ -27,6 +27,8 @@ from bayespe.solvers.quadrature import no_density
 _DEPTH, _MARGIN = 20.0, 5.0
 #: Steps beyond the lattice, in the logarithm of a coordinate, at which its tail is measured.
 _PROBES = np.array([0.0, 1, 2, 4, 8, 16, 24])
+#: The probes up to the first number, and the knots of a bend up to the second, are measured before the others.
+_FIRST_PROBES, _FIRST_KNOTS = 2, 8
 #: Nearer ones, as shares of the way to the next slice, for a tail that falls off a cliff between two slices.
 _NEAR = np.array([0.15, 0.3, 0.5, 0.75])
 #: Up to this many combinations of discrete values are all seeds, since a likelihood may be rough in them.
@@ -87,10 +89,17 @@ class Top:
         moves, middle = lattice.along(axis, KNOTS), len(KNOTS) // 2
         u = np.tile(lattice.centre, (len(KNOTS), 1))
         u[:, axis] += moves[:, axis]
-        found = self.peaks(number, lattice, axis, u, moves)
-        offsets = (found.u - lattice.centre)[:, : lattice.dim]
+        offsets, heights = np.full(moves.shape, np.nan), np.full(len(KNOTS), -np.inf)
+        knots = np.flatnonzero(np.abs(KNOTS) <= _FIRST_KNOTS)
+        while len(knots):  # A farther knot is only visited while the tail matters.
+            found = self.peaks(number, lattice, axis, u[knots], moves[knots])
+            heights[knots], usable = found.value, found.settled | (knots == middle)
+            offsets[knots[usable]] = (found.u - lattice.centre)[usable, : lattice.dim]
+            knots = knots[(np.abs(KNOTS[knots]) >= _FIRST_KNOTS) & (found.value > heights.max() - _DEPTH - _MARGIN)]
+            knots = knots + np.sign(knots - middle)
+            knots = knots[(knots >= 0) & (knots < len(KNOTS))]
         for outward in (range(middle + 1, len(KNOTS)), range(middle - 1, -1, -1)):
-            for knot in (knot for knot in outward if not found.settled[knot]):
+            for knot in (knot for knot in outward if np.isnan(offsets[knot]).any()):
                 offsets[knot] = offsets[knot - outward.step]
         return offsets
 
@@ -208,6 +217,10 @@ def _discrete(values: Array, shares: Array, error: float) -> Density:
     )
 
 
+def _is_cliff(probes: Array, found: Maxima) -> bool:
+    return len(probes) > 1 and bool(found.settled.all() and np.diff(found.value)[-1] < -_STEEP * np.diff(probes)[-1])
+
+
 class _Marginal:
     """A spline through the log sums of one lattice's slices, continued by Laplace's method far into each tail."""
 
@@ -267,14 +280,21 @@ class _Marginal:
         return end + side * distance if np.isfinite(self.bounds).any() else centre + (end - centre) * np.exp(distance)
 
     def _measured_tails(self, places: Array) -> list[_Tail]:
-        """The climbs of both go as one, since they are few and each step has its overhead."""
-        sides = [self._probes(side, place) for side, place in zip((-1, 1), places, strict=True)]
-        u, moves = (np.concatenate([side[k] for side in sides]) for k in (2, 3))
-        if not len(u):
-            return [side[0] for side in sides]
-        found = self.top.peaks(self.number, self.lattice, 0, u, moves)
-        parts = found[np.arange(len(sides[0][1]))], found[np.arange(len(sides[0][1]), len(u))]
-        return [self._tail(sign, *side[:2], part) for sign, side, part in zip((-1, 1), sides, parts, strict=True)]
+        """The far probes are climbed only on a side where the near ones do not show a cliff."""
+        straight, probes, u, moves = zip(*map(self._probes, (-1, 1), places), strict=True)
+
+        def climbed(wanted: list[Array]) -> list[Maxima]:  # Both sides go as one, since each step has its overhead.
+            starts = (np.concatenate([x[own] for x, own in zip(both, wanted, strict=True)]) for both in (u, moves))
+            found = self.top.peaks(self.number, self.lattice, 0, *starts)
+            return [found[own] for own in np.split(np.arange(len(found.u)), [wanted[0].sum()])]
+
+        if not any(map(len, probes)):
+            return list(straight)
+        parts = climbed(near := [x <= _FIRST_PROBES for x in probes])
+        far = [~own & (not _is_cliff(x[own], part)) for x, own, part in zip(probes, near, parts, strict=True)]
+        if any(map(np.any, far)):
+            parts = list(map(Maxima.join, zip(parts, climbed(far), strict=True)))
+        return [self._tail(2 * k - 1, straight[k], probes[k][: len(parts[k].u)], parts[k]) for k in (0, 1)]
 
     def _probes(self, side: int, place: int) -> tuple[_Tail, Array, Array, Array]:
         """The tail if it runs straight on; and the distances at which to measure it, with starts for ``peaks``."""
