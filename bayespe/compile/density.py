@@ -3,7 +3,6 @@
 Data, constants and the sampler's frame reach it through a table of addresses, so it serves other data too.
 """
 
-import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import prod
@@ -12,15 +11,10 @@ import numpy as np
 
 from bayespe.compile.by_pytensor import ByPyTensor
 from bayespe.compile.native.expressions import Unlisted
-from bayespe.compile.native.machine import Native
+from bayespe.compile.native.machine import Native, evaluated
 from bayespe.compile.unconstrained import Unconstrained
 from bayespe.graph.nodes import varying
 from bayespe.numbers import Array
-from bayespe.numerics.threads import side_by_side
-
-#: The array elements that make it worth handing some points to another thread.
-_SHARE = 10**7
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_uint64, *[ctypes.c_void_p] * 4)
 
 
 class Compiled:
@@ -40,7 +34,6 @@ class Compiled:
         self.cost = self.dim + sum(space.evaluate(node).size for node in given)
         self.cost += sum(prod(shape) * shape[-1] // 2 for shape in factored)
         self._watch: Callable[[], None] = lambda: None
-        self._call = _SIGNATURE(self.machine.density)
         self._plain = {
             jacobian: self.machine.table(np.zeros(self.dim), np.ones(self.dim), jacobian) for jacobian in (True, False)
         }
@@ -57,14 +50,7 @@ class Compiled:
     def __call__(self, u: Array, jacobian: bool = True) -> tuple[Array, Array]:
         """The log density and its gradient at each row. Where the density is not a number it is -inf."""
         self._watch()
-        u = np.ascontiguousarray(u, float)
-        value, slope = np.empty(len(u)), np.empty(u.shape)
-        table, step = self._plain[jacobian][0].ctypes.data, max(1, _SHARE // self.cost)
-
-        def evaluate(rows: slice) -> None:
-            self._call(u[rows].size, u[rows].ctypes.data, slope[rows].ctypes.data, value[rows].ctypes.data, table)
-
-        side_by_side(evaluate, (slice(start, start + step) for start in range(0, len(u), step)))
+        value, slope = evaluated(self.machine.density, self._plain[jacobian][0], u, self.dim, self.cost)
         lost = ~np.isfinite(value)
         value[lost], slope[lost] = -np.inf, np.nan
         return value, slope

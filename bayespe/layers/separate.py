@@ -1,13 +1,12 @@
 """Layers whose elements are independent given the top, and the log density of each element by itself."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
 import numpy as np
 import pytensor.tensor as pt
-from scipy import sparse
 
 from bayespe.compile.pruning import Pruner
+from bayespe.compile.sums import Sums, Terms
 from bayespe.graph.importer import apply
 from bayespe.graph.nodes import Node, constant
 from bayespe.laws.joint import Points
@@ -17,12 +16,9 @@ from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
 
-#: Arrays whose elements add up to a log density, each with the layer's element that each of those reads, or -1.
-type Terms = Sequence[tuple[Node, Array]]
-
 
 def labelled(spec: Spec, name: str, nodes: Sequence[Node]) -> Terms:
-    """Raises NotALayer if any element of a node reads two elements of the variable."""
+    """With the element of the variable that each of theirs reads, or -1. Raises NotALayer if any reads two."""
     tracer = Tracer(spec, Block((name,), ()))
     for other in spec.parameters.keys() - {name}:
         tracer.labels[spec.node(other)] = np.full((*spec.shape(other), 1), -1)
@@ -76,36 +72,14 @@ class Separate(Layer):
             self.constant = constant(0.0)
         else:
             self.terms, self.constant = terms_of(spec, names[0], self.factors)
-        self._program = spec.program(Pruner(spec.evaluate).rewritten([node for node, _ in self.terms]))
-        self.cost = self._program.cost
-
-    @cached_property
-    def _adders(self) -> list[sparse.csr_array | None]:
-        return [
-            None
-            if np.array_equal(places, np.arange(self.count))
-            else sparse.csr_array(
-                (np.ones(len(places)), (places % (self.count + 1), np.arange(len(places)))),
-                (self.count + 1, len(places)),
-            )
-            for _, places in self.terms
-        ]
+        nodes = Pruner(spec.evaluate).rewritten([node for node, _ in self.terms])
+        pruned = [(node, places % (self.count + 1)) for node, (_, places) in zip(nodes, self.terms, strict=True)]
+        self._heights_of = Sums(spec, (*self.names, *self.given), pruned, self.count + 1)
+        self.cost = self._heights_of.program.cost
 
     def heights(self, values: Mapping[str, Array], top: Points, column: Array) -> Array:
-        """``by_element``, in NumPy. Each column of the layer's values meets the top's point in ``column``."""
-        spec = self.spec
-
-        def combine(outputs: list[Array]) -> list[Array]:
-            total = np.zeros((self.count + 1, max(x.shape[-1] for x in outputs)))
-            for adder, x in zip(self._adders, (x.reshape(-1, x.shape[-1]) for x in outputs), strict=True):
-                total[: self.count if adder is None else None] += x if adder is None else adder @ x
-            return [total]
-
-        both = {name: top[name][:, column] for name in self.given} | dict(values)
-        shaped = {
-            name: x.reshape(*spec.shape(name), -1).astype(spec.node(name).dtype, copy=False) for name, x in both.items()
-        }
-        found = self._program.map(shaped, None, combine)[0]
+        """``by_element`` at many points. Each column of the layer's values meets the top's point in ``column``."""
+        found = self._heights_of({name: top[name][:, column] for name in self.given} | dict(values))
         return np.where(found < np.inf, found, -np.inf)
 
     def in_parts(self, top: Points, count: int, width: int) -> list[tuple[slice, Points]]:

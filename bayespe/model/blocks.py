@@ -66,7 +66,8 @@ def find_blocks(spec: Spec) -> list[Block]:
 def one_group(spec: Spec, block: Block) -> Groups:
     names = tuple(name for name in block.names for _ in range(spec.size(name)))
     elements = np.concatenate([np.arange(spec.size(name)) for name in block.names])
-    return Groups(names, elements[None], tuple((factor.logp, np.zeros(1, int)) for factor in block.factors))
+    terms = tuple((f.logp, np.broadcast_to(0, spec.evaluate.size(f.logp))) for f in block.factors)
+    return Groups(names, elements[None], terms)
 
 
 def find_groups(spec: Spec, block: Block) -> list[Groups]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import xarray as xr
 from pymc.distributions.distribution import support_point
@@ -92,7 +93,8 @@ class _Reader:
     def spec(self) -> Spec:
         model = self.model
         try:
-            logps = conditional_logp(self.values, warn_rvs=False)
+            with pytensor.config.change_flags(cxx=""):  # Folding a constant is not worth seconds of compiling C.
+                logps = conditional_logp(self.values, warn_rvs=False)
         except (NotImplementedError, RuntimeError) as error:
             raise ModelError(f"PyMC cannot derive the model's log density: {error}") from error
         factors = [self._factor(rv, logps[self.values[self.tensors[rv]]]) for rv in model.basic_RVs]

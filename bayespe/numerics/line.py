@@ -28,33 +28,42 @@ def inside(lower: Array, upper: Array) -> tuple[Array, Array]:
     return np.maximum(lower + below, -FAR), np.minimum(upper - above, FAR)
 
 
+def _finite(bound: Array) -> Array | bool:
+    """Where a bound is finite; a plain truth if that is everywhere or nowhere, which saves most of the work."""
+    finite = np.isfinite(bound)
+    count = np.count_nonzero(finite)
+    return bool(count) if count in (0, finite.size) else finite
+
+
 def from_real(u: Array, lower: Array, upper: Array) -> Array:
     """A rising map of the real line onto the interval."""
-    below, above = np.isfinite(lower), np.isfinite(upper)
-    if not (below.any() or above.any()):
-        return u + np.zeros_like(lower)
-    if below.all() and not above.any():
-        return lower + np.exp(u)
+    below, above = _finite(lower), _finite(upper)
+    if above is False and isinstance(below, bool):
+        return lower + np.exp(u) if below else u + np.zeros(np.shape(lower))
     gap = (upper - lower) * ((small := np.exp(-np.abs(u))) / (1 + small))
     between = np.where(u < 0, lower + gap, upper - gap)
-    if below.all() and above.all():
+    if below is True and above is True:
         return between
     return np.where(below, np.where(above, between, lower + np.exp(u)), np.where(above, upper - np.exp(-u), u))
 
 
-def _log_gaps(x: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
-    return np.log(np.where(lower > -np.inf, x - lower, 1.0)), np.log(np.where(upper < np.inf, upper - x, 1.0))
+def _log_gap(gap: Array, finite: Array | bool) -> Array:
+    if isinstance(finite, bool):
+        return np.log(gap) if finite else np.zeros(np.shape(gap))
+    return np.log(np.where(finite, gap, 1.0))
 
 
 def to_real(x: Array, lower: Array, upper: Array) -> Array:
-    below, above = _log_gaps(x, lower, upper)
-    return np.where(np.isfinite(lower) | np.isfinite(upper), below - above, x)
+    below, above = _finite(lower), _finite(upper)
+    return np.where(below | above, _log_gap(x - lower, below) - _log_gap(upper - x, above), x)
 
 
 def log_jacobian(x: Array, lower: Array, upper: Array) -> Array:
     """log dx/du of ``from_real``, taken at x as it was rounded."""
-    below, above = _log_gaps(x, lower, upper)
-    return below + above - np.log(finite_or(upper - lower, 1.0))
+    below, above = _finite(lower), _finite(upper)
+    if above is False:
+        return _log_gap(x - lower, below)
+    return _log_gap(x - lower, below) + _log_gap(upper - x, above) - _log_gap(upper - lower, below & above)
 
 
 def ladder(density: int) -> Array:

@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse
 
+from bayespe.compile.sums import Sums
 from bayespe.errors import NoExactPosterior
-from bayespe.graph.evaluate import total
 from bayespe.graph.nodes import varying
 from bayespe.graph.operations import GAMMALN_LIMIT
 from bayespe.model.blocks import Block, Groups
@@ -59,7 +58,8 @@ class GroupDensity:
         self.rows = (groups.elements[:, None] * spec.batch + np.arange(spec.batch)[:, None]).reshape(
             self.size, self.dim
         )
-        self.program = spec.program([term for term, _ in groups.terms])
+        self.terms = Sums(spec, list(dict.fromkeys(self.names)), groups.terms, count)
+        self.cost = self.terms.program.cost
         self.discrete = np.array([spec.parameters[name].discrete for name in self.names])
         self.lower, self.upper = self.columns(support.lower), self.columns(support.upper)
         ranges = {name: trusted_range(spec, support, block, name) for name in set(self.names)}
@@ -71,6 +71,7 @@ class GroupDensity:
         self.start = self.columns(
             {n: np.broadcast_to(spec.evaluate.point[n], (*spec.shape(n), spec.batch)) for n in ranges}
         )
+        self._starts = {name: spec.evaluate.point[name][..., :1].reshape(-1, 1) for name in ranges}
         marks = find_breakpoints(spec, list(ranges), block.factors)
         self.spots, self.kinks = (
             [table[name][rows] for name, rows in zip(self.names, self.rows.T, strict=True)]
@@ -93,46 +94,23 @@ class GroupDensity:
             [np.ravel(arrays[name])[rows] for name, rows in zip(self.names, self.rows.T, strict=True)], axis=1
         ).astype(float)
 
-    @cached_property
-    def _adders(self) -> list[sparse.csr_array | None]:
-        count = len(self.groups.elements)
-        return [
-            None
-            if np.array_equal(labels, np.arange(count))
-            else sparse.csr_array(
-                (np.ones(len(own := np.flatnonzero(labels >= 0))), (labels[own], own)), (count, len(labels))
-            )
-            for _, labels in self.groups.terms
-        ]
-
-    def _by_group(self, outputs: list[Array]) -> list[Array]:
-        flat = (x.reshape(-1, x.shape[-1]) for x in outputs)
-        return [sum(x if adder is None else adder @ x for adder, x in zip(self._adders, flat, strict=True))]  # type: ignore[list-item]
-
     def __call__(self, x: Array, problem: Array) -> Array:
         if not len(x):
             return np.zeros(0)
-        spec, batch, single = self.spec, self.spec.batch, len(self.groups.elements) == 1
-        group, data_set = np.divmod(problem, batch)
-        column = np.arange(len(x)) if single else ranks(problem, self.size) * batch + data_set
-        width = len(x) if single else (column.max() // batch + 1) * batch
-        self.budget -= width * self.program.cost
+        batch, single = self.spec.batch, len(self.groups.elements) == 1
+        column: Array | slice
+        if single:
+            group, column, data_sets = np.intp(0), slice(None), problem
+        else:
+            group, column = problem // batch, ranks(problem, self.size) * batch + problem % batch
+            data_sets = np.arange((column.max() // batch + 1) * batch) % batch
+        self.budget -= len(data_sets) * self.cost
         if self.budget < 0:
             raise NoExactPosterior(f"quadrature for {self.block} would take too long")
-        values = {}
-        for name in set(self.names):
-            start = spec.evaluate.point[name]
-            values[name] = np.empty((spec.size(name), width), start.dtype)
-            values[name][...] = start.reshape(-1, start.shape[-1])[:, :1]
+        values = {name: start.repeat(len(data_sets), axis=1) for name, start in self._starts.items()}
         for j, name in enumerate(self.names):
-            values[name][
-                (self.groups.elements[0, j], slice(None)) if single else (self.groups.elements[group, j], column)
-            ] = x[:, j]
-        shaped = {name: array.reshape(*spec.shape(name), width) for name, array in values.items()}
-        data_sets = data_set if single else np.arange(width) % batch
-        (result,) = self.program.map(shaped, data_sets, total if single else self._by_group)
-        result = result if single else result[group, column]
-        return np.where(np.isnan(result), -np.inf, result)
+            values[name][self.groups.elements[group, j], column] = x[:, j]
+        return np.fmax(self.terms(values, data_sets)[group, column], -np.inf)
 
     def line(self, density: int) -> Line:
         """The density of groups of one coordinate."""
@@ -191,14 +169,14 @@ class Coordinates:
         """The point and the log Jacobian, where ``u`` holds the last steps and ``known`` the coordinates before."""
         x = np.zeros((len(u), self.density.dim)) if known is None else known.copy()
         jacobian = np.full(len(u), self._constant)
+        problem = problem if self.density.size > 1 else problem[:1]  # Its bounds then broadcast.
         for column, step in zip(u.T, range(len(self.order) - u.shape[1], len(self.order)), strict=True):
             j, (lower, upper) = self.order[step], self.bounds(step, x, problem)
             if self.density.discrete[j]:
                 x[:, j] = np.rint(column).clip(lower, upper).clip(-LARGEST_COUNT, LARGEST_COUNT)
             else:
                 x[:, j] = from_real(column, lower, upper)
-                if np.isfinite([lower[:1], upper[:1]]).any() or self.density.size > 1:
-                    jacobian += log_jacobian(x[:, j], lower, upper)
+                jacobian += log_jacobian(x[:, j], lower, upper)
         for last, members, value in self._fixed:
             x[:, last] = 0
             x[:, last] = np.maximum(value - x[:, members].sum(axis=1), 0 if value else -np.inf)
@@ -248,5 +226,5 @@ class Coordinates:
             discrete=density.discrete[self.order],
             spots=marks(density.spots),
             kinks=marks(density.kinks),
-            cost=density.program.cost / len(density.groups.elements),
+            cost=density.cost / len(density.groups.elements),
         )

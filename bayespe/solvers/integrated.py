@@ -37,6 +37,8 @@ def integrate(spec: Spec, support: Support, block: Block, effort: Effort) -> Joi
             f"{largest} parameters depend on each other, and quadrature takes at most {effort.dimensions}"
         )
     densities = [GroupDensity(spec, support, block, groups, effort.budget) for groups in classes]
+    for density in densities if effort.thorough and largest > 1 else ():
+        density.terms.hasten()
     parts = [
         integrate_line(density, effort) if density.dim == 1 else _Copula(Nested(density, effort.tolerance))
         for density in densities

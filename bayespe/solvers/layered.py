@@ -80,10 +80,10 @@ class Layered(Joint):
         if spec.parameters:
             above = Block(tuple(spec.parameters), spec.factors)
             density = GroupDensity(spec, rest.support, above, one_group(spec, above))
-            most = min(effort.budget, max(_USUAL_BUDGET, 5000 * density.program.cost)) / (density.program.cost + 1000)
+            most = min(effort.budget, max(_USUAL_BUDGET, 5000 * density.cost)) / (density.cost + 1000)
             dim = (~density.discrete).sum()
             spare = not effort.fixed_effects and any(x.adaptive or not x.suits_sampler for x in layers)
-            if most < 150 * 2.0**dim or (spare and effort.budget < _SPARE * 3.0**dim * density.program.cost):
+            if most < 150 * 2.0**dim or (spare and effort.budget < _SPARE * 3.0**dim * density.cost):
                 raise NoExactPosterior(f"integrating {_listed(layers)} would take too long")
             self.top = Top(density)
             self._refine(self.top, most)
@@ -177,7 +177,7 @@ class Layered(Joint):
 
     @property
     def cost(self) -> float:
-        return self.top.density.program.cost if self.top else 0
+        return self.top.density.cost if self.top else 0
 
     @property
     def width(self) -> int:

@@ -87,7 +87,7 @@ def _vetted(density: GroupDensity, j: int, table: DensityTable, accuracy: float)
 def integrate_line(density: GroupDensity, effort: Effort) -> Density:
     """The posterior of groups of one coordinate."""
     few = effort.thorough and density.size <= 16
-    line = density.line(int(np.clip(1e5 / density.program.cost, 1, 24)) if few else 1)
+    line = density.line(int(np.clip(1e5 / density.cost, 1, 24)) if few else 1)
     table = _vetted(density, 0, tabulate(line, 1e-10 if few else 1e-8), ACCURACY)
     return Density(line, table)
 

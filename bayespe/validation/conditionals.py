@@ -9,9 +9,10 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
-from scipy import sparse, special
+from scipy import special
 
 from bayespe.compile.pruning import Pruner
+from bayespe.compile.sums import Sums
 from bayespe.compile.unconstrained import Unconstrained
 from bayespe.model.blocks import Block, Groups, find_groups
 from bayespe.model.records import Factor, Parameter
@@ -100,19 +101,16 @@ class _Conditionals:
         self.space, self.name, self.elements = space, name, groups.elements
         #: A row for each group.
         self.coordinates = space.places[name].start + groups.elements
-        self.program = spec.program(Pruner(spec.evaluate).rewritten([term for term, _ in groups.terms]))
-        self.needed = frozenset().union(*(term.free for term, _ in groups.terms))
-        self.adders = []
-        for term, labels in groups.terms:
-            labels = np.broadcast_to(labels, int(np.prod(spec.evaluate.shape(term))))
-            own, shape = np.flatnonzero(labels >= 0), (len(groups.elements), len(labels))
-            self.adders.append(sparse.csr_array((np.ones(len(own)), (labels[own], own)), shape))
+        nodes, labels = zip(*groups.terms, strict=True)
+        terms = list(zip(Pruner(spec.evaluate).rewritten(nodes), labels, strict=True))
+        needed = frozenset({space.leaves[name].payload}).union(*(node.free for node in nodes))
+        self.terms = Sums(spec, sorted(needed), terms, len(groups.elements))
         self.discrete = space.spec.parameters[name].discrete
         values = (space.support.upper[name] - space.support.lower[name]).max() + 1
         self.whole = self.discrete and values <= _SHORT_RANGE
         self.points = int(values) if self.whole else _POINTS
         #: Of testing one coordinate of each group at one draw.
-        self.cost = self.points * self.program.cost + _OVERHEAD * len(groups.elements)
+        self.cost = self.points * self.terms.program.cost + _OVERHEAD * len(groups.elements)
 
     @classmethod
     def of(cls, space: Unconstrained, spec: Spec, name: str) -> Iterator["_Conditionals"]:
@@ -141,18 +139,14 @@ class _Conditionals:
     def _height(self, column: int, u: Array) -> Height:
         space, leaf, rows = self.space, self.space.leaves[self.name], self.elements[:, column]
         values = {
-            x.payload: u[space.places[name]].reshape(*space.shapes[name], -1).astype(x.dtype)
+            x.payload: u[space.places[name]].reshape(-1, u[0].size).astype(x.dtype)
             for name, x in space.leaves.items()
-            if x.payload in self.needed or x is leaf
+            if x.payload in self.terms.names
         }
-
-        def by_group(terms: list[Array]) -> list[Array]:
-            parts = [adder @ x.reshape(-1, x.shape[-1]) for adder, x in zip(self.adders, terms, strict=True)]
-            return [sum(parts, np.zeros((len(rows), 1)))]
 
         def height(move: Array) -> Array:
             moved = values[leaf.payload].copy()
             moved.reshape(-1, *u.shape[1:])[rows] += move.astype(leaf.dtype)
-            return self.program.map(values | {leaf.payload: moved}, None, by_group)[0].reshape(-1, *u.shape[1:])
+            return self.terms(values | {leaf.payload: moved}).reshape(-1, *u.shape[1:])
 
         return height
