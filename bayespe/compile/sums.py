@@ -5,12 +5,15 @@ from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
+import pytensor.tensor as pt
 from scipy import sparse
 
 from bayespe.compile.native.expressions import Unlisted
 from bayespe.compile.native.machine import NativeSums
 from bayespe.graph.evaluate import Values
-from bayespe.graph.nodes import Node
+from bayespe.graph.importer import apply
+from bayespe.graph.nodes import Node, substitute, varying, with_args
+from bayespe.graph.operations import GAMMALN_LIMIT
 from bayespe.model.spec import Spec
 from bayespe.numbers import Array
 
@@ -49,12 +52,16 @@ class Sums:
         if self._patience < 0 and np.isfinite(found).all(axis=0).sum() > 1:
             self._patience = np.inf
             with suppress(Unlisted):
-                native = NativeSums(
-                    self.spec.evaluate, {n: self.spec.node(n) for n in self.names}, self.terms, self.count
-                )
+                native = self._compiled()
                 # The sampler's code comes from the same compiler, so NumPy has to vouch for this.
                 self._native = native if _agree(native(values), found) else None
         return found
+
+    def _compiled(self) -> NativeSums:
+        nodes, labels = zip(*self.terms, strict=True)
+        limited = {x: with_args(x, [apply(_limited, x.args[0])]) for x in varying(nodes) if x.kind == "gammaln"}
+        terms = list(zip(substitute(nodes, limited), labels, strict=True))
+        return NativeSums(self.spec.evaluate, {name: self.spec.node(name) for name in self.names}, terms, self.count)
 
     def _by_numpy(self, values: Values, data_sets: Array | None) -> Array:
         spec = self.spec
@@ -84,6 +91,11 @@ class Sums:
             else:
                 total += adder @ x
         return [total]
+
+
+def _limited(x: pt.TensorVariable) -> pt.TensorVariable:
+    """The argument of gammaln, as NumPy's version of a graph takes it."""
+    return pt.switch(x > GAMMALN_LIMIT, np.nan, x)
 
 
 @np.errstate(all="ignore")

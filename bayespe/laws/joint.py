@@ -25,6 +25,8 @@ class Joint(ABC):
     independent = False
     #: The error of the log of the normalising constant.
     error = 0.0
+    #: Where a search over some of the variables, with the rest integrated out, found their one maximum.
+    only_peak: Points | None = None
 
     @property
     def width(self) -> int:

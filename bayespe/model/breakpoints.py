@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from bayespe.graph.evaluate import Evaluator
 from bayespe.graph.fallback import inner_calls
 from bayespe.graph.links import Link, Linker
 from bayespe.graph.nodes import Node, is_number, uncovered, varying, walk
@@ -33,7 +35,18 @@ class Breakpoints:
     kinks: Mapping[str, Array]
 
 
+#: Quadrature, the sampler's start and the MAP all ask for the same ones.
+_FOUND = WeakKeyDictionary[Evaluator, dict[tuple[frozenset[str], tuple[Factor, ...]], Breakpoints]]()
+
+
 def find_breakpoints(spec: Spec, names: Collection[str], factors: Sequence[Factor]) -> Breakpoints:
+    known, key = _FOUND.setdefault(spec.evaluate, {}), (frozenset(names), tuple(factors))
+    if key not in known:
+        known[key] = _breakpoints(spec, names, factors)
+    return known[key]
+
+
+def _breakpoints(spec: Spec, names: Collection[str], factors: Sequence[Factor]) -> Breakpoints:
     linker = Linker(spec.evaluate)
     spots: dict[str, list[Array]] = defaultdict(list)
     kinks: dict[str, list[Array]] = defaultdict(list)

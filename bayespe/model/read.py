@@ -51,7 +51,8 @@ def read(model: Any, data: Mapping[str, Any] | None = None) -> Spec:
     model = resolve(model)
     if not model.free_RVs:
         raise ModelError("The model has no free variable, so there is nothing to estimate.")
-    with PYTENSOR_LOCK:
+    # Folding a constant is not worth seconds of compiling C, and nobody reads where our own variables were made.
+    with PYTENSOR_LOCK, pytensor.config.change_flags(cxx="", traceback__limit=0):
         spec = _Reader(model).spec()
     return with_data(spec, data)
 
@@ -93,8 +94,7 @@ class _Reader:
     def spec(self) -> Spec:
         model = self.model
         try:
-            with pytensor.config.change_flags(cxx=""):  # Folding a constant is not worth seconds of compiling C.
-                logps = conditional_logp(self.values, warn_rvs=False)
+            logps = conditional_logp(self.values, warn_rvs=False)
         except (NotImplementedError, RuntimeError) as error:
             raise ModelError(f"PyMC cannot derive the model's log density: {error}") from error
         factors = [self._factor(rv, logps[self.values[self.tensors[rv]]]) for rv in model.basic_RVs]

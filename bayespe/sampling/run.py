@@ -11,7 +11,7 @@ from bayespe.sampling.diagnostics import diagnose
 from bayespe.sampling.draws import Draws
 from bayespe.sampling.form import Form, prepared
 from bayespe.sampling.request import Request
-from bayespe.sampling.start import find_start
+from bayespe.sampling.start import Start, find_start, start_near
 from bayespe.sampling.steps import sample_by_steps
 from bayespe.solvers.layered import Layered
 from bayespe.solvers.mode import start_point
@@ -52,11 +52,20 @@ def independent_draws(exact: Solution, request: Request, rng: np.random.Generato
 
 def _by_nuts(exact: Solution, form: Form, request: Request, rng: np.random.Generator, persist: bool) -> Draws:
     with form.density.watched(request.require_time):
-        start = find_start(form.density, rng, _hints(exact, form), exact.laws)
+        start = _at_known_peak(exact, form, rng) or find_start(form.density, rng, _hints(exact, form), exact.laws)
     matters = bool(exact.unsolved) and persist
     rough = not start.fitted or (form.density.dim > _FEW and bool(exact.hierarchical))
     attempts = Attempts(form, start, request, rng, spare=not exact.unsolved)
     return attempts.best(2 if matters else 1, persist=persist, pilot=matters and rough)
+
+
+def _at_known_peak(exact: Solution, form: Form, rng: np.random.Generator) -> Start | None:
+    """The search is not made again where quadrature has made it over the same variables, and found one maximum."""
+    space = form.density.space
+    peak = {name: x for joint in exact.joints for name, x in (joint.only_peak or {}).items()}
+    if peak.keys() != space.shapes.keys() or form.measurements:
+        return None
+    return start_near(form.density, space.unconstrain(peak), rng)
 
 
 def _hints(exact: Solution, form: Form) -> Array | None:

@@ -11,7 +11,7 @@ from bayespe.model.blocks import Block
 from bayespe.numbers import Array
 from bayespe.numerics.line import from_real
 from bayespe.numerics.optimise.multistart import RankedMaxima, Surface, search
-from bayespe.numerics.optimise.newton import Maxima
+from bayespe.numerics.optimise.newton import Maxima, climb
 from bayespe.sampling.modes import Modes, ascend, in_frame, large_modes, relabelled
 from bayespe.solvers.mode import compiled_surface, component_centres, start_point
 from bayespe.solvers.quadrature import MAYBE_IMPROPER, no_density
@@ -106,14 +106,32 @@ def find_start(
         )
         return Start(centre, np.eye(dim), _valid(compiled, centre[None], np.eye(dim)[None] / 2, rng) - centre)
     maxima = settled[settled.score > settled.score[0] - _NEGLIGIBLE].maxima
-    images = relabelled(compiled, maxima.u[0])
-    images = images[np.linalg.norm(in_frame(images - maxima.u[0], maxima.frame[0]), axis=1) > 1]
-    if len(images):
+    if len(images := _images(compiled, maxima)):
         maxima = Maxima.join([maxima, surface.climb(images, np.zeros(len(images), int))])
     modes = Modes(maxima.u, maxima.value, maxima.frame)
     if len(maxima.u) > 1:
         exact = surface.climb(maxima.u, np.zeros(len(maxima.u), int), maxima.frame, precise=True, rounds=12)
         modes = Modes(exact.u, exact.value, maxima.frame)
+    return _over(compiled, modes, rng)
+
+
+@np.errstate(all="ignore")
+def start_near(compiled: Compiled, u: Array, rng: np.random.Generator) -> Start | None:
+    """For a posterior whose one mode is known to be near a point. None if that is no smooth, single peak."""
+    limits = np.full(u.shape, -np.inf), np.full(u.shape, np.inf)
+    found = climb(lambda u, _: compiled(u)[0], u, np.eye(compiled.dim)[None], limits, slope=lambda u: compiled(u)[1])
+    if not found.settled[0] or len(_images(compiled, found)):
+        return None
+    return _over(compiled, Modes(found.u, found.value, found.frame), rng)
+
+
+def _images(compiled: Compiled, maxima: Maxima) -> Array:
+    """The other places to which a change of labels takes the first maximum."""
+    images = relabelled(compiled, maxima.u[0])
+    return images[np.linalg.norm(in_frame(images - maxima.u[0], maxima.frame[0]), axis=1) > 1]
+
+
+def _over(compiled: Compiled, modes: Modes, rng: np.random.Generator) -> Start:
     centre, frame = modes.u[0], np.linalg.qr(modes.frame[0].T, mode="r").T
     return Start(
         centre, frame, in_frame(_valid(compiled, modes.u, modes.frame, rng) - centre, frame), modes, fitted=True

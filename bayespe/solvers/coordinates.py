@@ -9,6 +9,7 @@ from bayespe.compile.sums import Sums
 from bayespe.errors import NoExactPosterior
 from bayespe.graph.nodes import varying
 from bayespe.graph.operations import GAMMALN_LIMIT
+from bayespe.laws.joint import Points
 from bayespe.model.blocks import Block, Groups
 from bayespe.model.breakpoints import find_breakpoints, has_corners
 from bayespe.model.spec import Spec
@@ -98,9 +99,10 @@ class GroupDensity:
         if not len(x):
             return np.zeros(0)
         batch, single = self.spec.batch, len(self.groups.elements) == 1
+        group: Array | int
         column: Array | slice
         if single:
-            group, column, data_sets = np.intp(0), slice(None), problem
+            group, column, data_sets = 0, slice(None), problem
         else:
             group, column = problem // batch, ranks(problem, self.size) * batch + problem % batch
             data_sets = np.arange((column.max() // batch + 1) * batch) % batch
@@ -111,6 +113,11 @@ class GroupDensity:
         for j, name in enumerate(self.names):
             values[name][self.groups.elements[group, j], column] = x[:, j]
         return np.fmax(self.terms(values, data_sets)[group, column], -np.inf)
+
+    def points(self, x: Array) -> Points:
+        """Rows of coordinates by variable, for a density of one group."""
+        names = np.array(self.names)
+        return {name: x[:, names == name].T for name in dict.fromkeys(self.names)}
 
     def line(self, density: int) -> Line:
         """The density of groups of one coordinate."""

@@ -100,7 +100,7 @@ class _Copula:
         x, problem = np.zeros((size, count, self.density.dim)), np.repeat(np.arange(size), count)
         for j, scores in zip(self.coordinates.order, np.moveaxis(t, 1, 0), strict=True):
             law = self.nested.laws[j]
-            x[..., j] = law.ppf(special.stdtr(nu, scores).clip(1e-10, 1 - 1e-10), law.rows)
+            x[..., j] = law.draw(special.stdtr(nu, scores).clip(1e-10, 1 - 1e-10), law.rows)
             logs -= law.logpdf(x[..., j], law.rows)
         flat = self.coordinates.constrain(np.zeros((size * count, 0)), problem, x.reshape(size * count, -1))[0]
         logs += self.logpdf(flat, problem).reshape(size, count)
@@ -147,6 +147,11 @@ class Integrated(Joint):
     description: list[str]
     parts: list[tuple[GroupDensity, Density | _Copula]]
     method = "quadrature"
+
+    def __post_init__(self) -> None:
+        density, part = self.parts[0]
+        if len(self.parts) == 1 and isinstance(part, _Copula) and len(part.nested.modes) == 1:
+            self.only_peak = density.points(part.nested.modes)
 
     @property
     def width(self) -> int:

@@ -86,6 +86,7 @@ class Layered(Joint):
             if most < 150 * 2.0**dim or (spare and effort.budget < _SPARE * 3.0**dim * density.cost):
                 raise NoExactPosterior(f"integrating {_listed(layers)} would take too long")
             self.top = Top(density)
+            self.only_peak = self.top.only_peak
             self._refine(self.top, most)
             each, names = self.top.laws(self.error), np.array(self.top.density.names)
             for name in spec.parameters:

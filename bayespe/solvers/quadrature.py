@@ -21,7 +21,7 @@ from bayespe.numbers import Array
 from bayespe.numerics.integrate.density_table import DensityTable
 from bayespe.numerics.integrate.tabulate import tabulate
 from bayespe.numerics.integrate.trapezoid import LEVELS, TrapezoidRules
-from bayespe.numerics.line import Line, from_real, log_jacobian, padded
+from bayespe.numerics.line import Line, from_real, log_jacobian, padded, to_real
 from bayespe.numerics.optimise.multistart import RankedMaxima, search
 from bayespe.numerics.optimise.newton import Height, Maxima, climb
 from bayespe.solvers.coordinates import Coordinates, GroupDensity
@@ -148,6 +148,9 @@ class _Marginal:
         self.leading = [first + np.minimum(rank, counts - 1) for rank in range(min(int(counts.max()), _MOST_MODES))]
         self.sd = np.where(maxima.settled[:, None], np.linalg.norm(maxima.frame, axis=2), 1.0)
         self.modes = nested.modes
+        #: Values of the coordinate, and the conditional maxima there. Only the first table adds to them, so that no
+        #: answer depends on the questions before it.
+        self._ridge, self._learning = list[tuple[Array, Maxima]](), True
         # A lower triangular frame gives each coordinate's mean and spread, given those before it.
         frame = np.where(maxima.settled[:, None, None], maxima.frame, np.eye(u.shape[1]))
         self.root = np.linalg.qr((frame + np.diag(density.discrete[coordinates.order] * 1.0)).mT, mode="r").mT
@@ -166,7 +169,7 @@ class _Marginal:
             far = np.where(np.isfinite(lower) | np.isfinite(upper), u + 25 + 12 * sd, 1e7 * (u + sd))
             floor, ceiling = from_real(far * [-1, 1], lower, upper).T
             line = replace(line, reach=(np.maximum(floor, line.reach[0]), np.minimum(ceiling, line.reach[1])))
-        table = tabulate(line, self.tolerance)
+        table, self._learning = tabulate(line, self.tolerance), False
         if table.diverges.any() and not self.careful and not any(map(may_be_improper, density.block.factors)):
             raise NoExactPosterior("a rough inner integral may be what makes the tail rise")
         return _vetted(density, j, table, max(ACCURACY, 10 * self.tolerance))
@@ -235,7 +238,14 @@ class _Marginal:
             return coordinates.height(u, problem[row], x[row])
 
         maxima = [self._conditional(height, mode[problem], known, problem) for mode in self.leading]
-        rules = TrapezoidRules(maxima)
+        if step == len(self.modes) == 1 and self._learning and (found := maxima[0].settled).any():
+            self._ridge.append((known[found, 0], maxima[0][found]))
+        corners = np.hstack([np.sort(density.kinks[j][problem]) for j in coordinates.order[step:]])
+        count = (~np.isnan(corners)).sum(axis=1)
+        corner, last = None, step == len(coordinates.order) - 1
+        if last and (count == 1).all():
+            corner, count = to_real(corners[:, 0], *coordinates.bounds(step, x, problem)), 0 * count
+        rules = TrapezoidRules(maxima, corner)
         # What a point can add at most is its density, times the length of the stretch that it stands for.
         best = self.leading[0][problem]
         least = self.sd[best, :step] + density.discrete[coordinates.order[:step]]
@@ -244,21 +254,32 @@ class _Marginal:
             stretch += log_jacobian(x[:, coordinates.order[k]], *coordinates.bounds(int(k), x, problem))
         negligible = self.found.score[best] - 24 - stretch
         todo = (rules.laplace > negligible - 10 * ~rules.settled) | ~np.isfinite(rules.laplace) | self.careful
-        cornered = np.any([~np.isnan(density.kinks[j][problem]).all(axis=1) for j in coordinates.order[step:]], axis=0)
         value = rules.laplace.copy()
-        for level in range(0 if self.careful else len(LEVELS) + 1 - (len(coordinates.order) - step)):
-            rows = np.flatnonzero(todo & ~cornered & np.isfinite(value))
+        # Where points cost less than calls, the coarsest rule is not worth trying.
+        levels = range(int(last and density.size * density.cost < 1000), len(LEVELS) - (not last))
+        for level in () if self.careful else levels:
+            if not len(rows := np.flatnonzero(todo & (count == 0) & np.isfinite(value))):
+                break
             value[rows], error = rules.integrate(height, rows, level, density.smooth)
             todo[rows] = ~(error < self.tolerance * np.exp(np.clip((negligible[rows] + 22 - value[rows]) / 2, 0, 8)))
         peaks = [found.u[:, :1] + np.linalg.norm(found.frame[:, :1], axis=2) * _SIGMAS[2:5] for found in maxima]
         return value, todo, np.hstack(peaks)
 
     def _conditional(self, height: Height, mode: Array, known: Array, problem: Array) -> Maxima:
-        """The maximum of the conditional density, climbed from where a joint mode's Normal puts it."""
+        """The maximum of the conditional density, climbed from where a joint mode's Normal or the ridge puts it."""
         step, rows = known.shape[1], np.arange(len(known))
         centre, root = self.found.maxima.u[mode], self.root[mode]
         limits = self.coordinates.limits[0][problem, step:], self.coordinates.limits[1][problem, step:]
         z = np.linalg.solve(root[:, :step, :step], (known - centre[:, :step])[..., None])
-        starts = np.clip([centre[:, step:] + (root[:, step:, :step] @ z)[..., 0], centre[:, step:]], *limits)
-        better = height(starts.reshape(2 * len(rows), -1), np.tile(rows, 2)).reshape(2, -1).argmax(axis=0)
-        return climb(height, starts[better, rows], root[:, step:, step:], limits, rounds=14)
+        starts = [centre[:, step:] + (root[:, step:, :step] @ z)[..., 0], centre[:, step:]]
+        frames = [root[:, step:, step:]] * 2
+        if step == 1 and self._ridge:
+            at, ridge = np.concatenate([at for at, _ in self._ridge]), Maxima.join([x for _, x in self._ridge])
+            order = np.argsort(at)
+            starts.append(np.stack([np.interp(known[:, 0], at[order], u) for u in ridge.u[order].T], axis=1))
+            frames.append(ridge.frame[order[np.searchsorted(at[order], known[:, 0]).clip(max=len(at) - 1)]])
+        tried = np.clip(starts, *limits)
+        best = (
+            height(tried.reshape(-1, tried.shape[2]), np.tile(rows, len(tried))).reshape(len(tried), -1).argmax(axis=0)
+        )
+        return climb(height, tried[best, rows], np.array(frames)[best, rows], limits, rounds=14)

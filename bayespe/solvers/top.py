@@ -63,6 +63,7 @@ class Top:
                 raise no_density(density.spec, density.block)
             modes = self.systems[0].constrain(found.maxima.u, found.problem)[0][found.score > found.score[0] - _DEPTH]
         self._enumerated = not discrete or bool(len(states))
+        self.only_peak = density.points(modes) if len(modes) == 1 and not discrete else None
         self._seeds = np.vstack([modes, np.repeat(modes[:1], len(states), axis=0)])
         self._seeds[len(modes) :, discrete] = states
         self._empty = [self._fitted(number) for number in range(len(self.systems))]
@@ -136,9 +137,7 @@ class Top:
 
     def points(self, number: int, u: Array) -> Points:
         with np.errstate(all="ignore"):
-            x = self.systems[number].constrain(u, np.zeros(len(u), int))[0]
-        names = np.array(self.density.names)
-        return {name: x[:, names == name].T for name in dict.fromkeys(self.density.names)}
+            return self.density.points(self.systems[number].constrain(u, np.zeros(len(u), int))[0])
 
     def lay(self, step: float, most: float) -> None:
         """Lay out the lattices with a given step, in sds."""

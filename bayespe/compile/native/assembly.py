@@ -157,7 +157,7 @@ class Assembly:
         #: They must live as long as the table is used.
         self.arrays: list[Array] = []
         self.scratch = first.size + WIDTH
-        self._functions: dict[tuple[str, int], str] = {}
+        self.functions: dict[str, str] = {}
         self._starts = {first: 0}
         self._addresses: dict[object, str] = {}
         self.body = _Code(self, 1, "s")
@@ -173,7 +173,7 @@ class Assembly:
 
     @property
     def definitions(self) -> str:
-        return "\n".join([_BY_PLACES, *self._functions.values()])
+        return "\n".join([_BY_PLACES, *self.functions.values()])
 
     def entry(self, value: int, kind: str = "i64") -> str:
         if not isinstance(value, Slot):
@@ -209,17 +209,9 @@ class Assembly:
         return found
 
     def function(self, kind: str, width: int) -> str:
-        """The name of a function of one argument. For a lone number, the C library's exp and log are quickest."""
-        code = _Code(self, width, "f")
-        own = kind in CALLED and (width > 1 or kind not in ("exp", "log"))
-        name = f"@{kind}.{width}" if own else f"@llvm.{_INTRINSICS.get(kind, kind)}.{f'v{width}' * (width > 1)}f64"
-        if (kind, width) not in self._functions:
-            text = f"declare {code.real} {name}({code.real})"
-            if own:
-                code.values[x := Expr("argument")] = "%x"
-                result, head = code.value(CALLED[kind](x)), f"define internal {code.real} {name}({code.real} %x) {{"
-                text = "\n".join([head, *code.lines, f"ret {code.real} {result} }}"])
-            self._functions[kind, width] = text
+        """The name of a function of one argument."""
+        name, definitions = _function(kind, width)
+        self.functions |= definitions
         return name
 
     def _loop(self, loop: Loop, name: str) -> None:
@@ -251,6 +243,18 @@ class Assembly:
         ]
         for write, total in sums:
             body.add(write, total if loop.order else body.write(f"call double @across({real} {total})"))
+
+
+@cache
+def _function(kind: str, width: int) -> tuple[str, dict[str, str]]:
+    """Its name, and the text of each function that it needs. For a lone number, C's exp and log are quickest."""
+    code = _Code(module := Assembly(Buffer(0), (), 0), width, "f")
+    if kind not in CALLED or (width == 1 and kind in ("exp", "log")):
+        name = f"@llvm.{_INTRINSICS.get(kind, kind)}.{f'v{width}' * (width > 1)}f64"
+        return name, {name: f"declare {code.real} {name}({code.real})"}
+    code.values[x := Expr("argument")], name = "%x", f"@{kind}.{width}"
+    result, head = code.value(CALLED[kind](x)), f"define internal {code.real} {name}({code.real} %x) {{"
+    return name, module.functions | {name: "\n".join([head, *code.lines, f"ret {code.real} {result} }}"])}
 
 
 def padded(values: Array, dtype: type) -> Array:

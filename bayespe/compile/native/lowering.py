@@ -35,7 +35,7 @@ from bayespe.compile.native.tape import Tape, Write
 from bayespe.compile.pruning import Pruner
 from bayespe.graph.evaluate import Evaluator
 from bayespe.graph.nodes import MOVES, Node
-from bayespe.graph.operations import GAMMALN_LIMIT, fits, implementation, indices_of, reduced_axes
+from bayespe.graph.operations import fits, implementation, indices_of, reduced_axes
 from bayespe.graph.recurrence import Recurrence, recurrence_of
 from bayespe.numbers import Array
 
@@ -294,8 +294,6 @@ def _operation(node: Node, *values: Expr) -> Expr:
         values = values[0], literal(values[1].payload)
     elif kind == "pow" and node.dtype != "float64":
         return call("roundhalftoeven", call(kind, *values))
-    elif kind == "gammaln":
-        return switch(values[0] > GAMMALN_LIMIT, np.nan, call(kind, *values))
     found = values[0] if kind == "cast" else call(kind, *values)
     if node.dtype == "bool" and kind in ("cast", "add"):
         return call("neq", found, 0)

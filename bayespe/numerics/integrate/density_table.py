@@ -49,6 +49,8 @@ class DensityTable(ABC):
         self.log_total, self._rows = np.zeros(self.size), np.arange(self.size)[:, None]
         self._locate()
         self._filled = self._live(None)
+        if line.costly:  # Each batch has its overhead, and the mean is nearly always wanted.
+            self._filled |= self._live(lambda x, _: (np.log(np.abs(x)), np.ones(1)))
         self._fill()
         total = self.integral(None)
         self.diverges, self.error = total.diverges, total.relative_error

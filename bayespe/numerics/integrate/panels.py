@@ -31,7 +31,9 @@ _LOG_LARGEST = np.log(np.finfo(float).max)
 
 def series_at(series: Array, t: Array) -> Array:
     """Each row's Chebyshev series at fractions ``t`` of its panel."""
-    return chebyshev.chebval(2 * t - 1, series.T.reshape(series.shape[::-1] + (1,) * (t.ndim - 1)), tensor=False)
+    return chebyshev.chebval(
+        2 * t - 1, np.ascontiguousarray(series.T).reshape(series.shape[::-1] + (1,) * (t.ndim - 1)), tensor=False
+    )
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -13,6 +13,8 @@ from bayespe.numerics.optimise.newton import Height, Maxima
 #: Each rule's step, and how far it reaches before the sinh map.
 LEVELS = ((0.4, 6.4), (0.2, 9.6), (0.1, 14.4))
 _FREEDOM = 30
+#: In sds, the stretch over which nodes gather toward a corner.
+_GATHERING = 1.2
 
 
 @cache
@@ -26,12 +28,28 @@ def _grid(dim: int, level: int) -> tuple[Array, Array, Array, Array]:
     return 2 * np.sinh(t), np.log(step * np.cosh(t)).sum(axis=1), (index % 2 == 0).all(axis=1), rim
 
 
-class TrapezoidRules:
-    """Several maxima for each problem. Smooth weights that add up to one share the density out between them."""
+def _gathered(level: int, corner: Array) -> tuple[Array, Array]:
+    """For each corner, nodes of one variable that come to rest on it, and their log weights.
 
-    def __init__(self, maxima: Sequence[Maxima]) -> None:
+    The map is cubic there, so the error of a corner falls with the sixth power of the step.
+    """
+    step, reach = LEVELS[level]
+    at = 2 * np.arcsinh(np.clip(corner, -1e4, 1e4) / 2)[:, None]
+    s = (np.arange(-round(reach / step), round(reach / step) + 1) - np.rint(at / step)) * step
+    slowing = np.tanh(s / _GATHERING)
+    t = (at + s - _GATHERING * slowing) / 2
+    return 2 * np.sinh(t)[..., None], np.log(step * np.cosh(t) * slowing**2)
+
+
+class TrapezoidRules:
+    """Several maxima for each problem. Smooth weights that add up to one share the density out between them.
+
+    A density of one variable may have one corner, which is given for each problem.
+    """
+
+    def __init__(self, maxima: Sequence[Maxima], corner: Array | None = None) -> None:
         each = Maxima.join([one[None] for one in maxima])
-        self.u, self.frame = each.u, each.frame
+        self.u, self.frame, self.corner = each.u, each.frame, corner
         self.dim, self.volume = self.u.shape[2], np.linalg.slogdet(self.frame)[1]
         self.value = np.where(np.isfinite(each.value + self.volume), each.value, -np.inf)
         self.inverse = np.linalg.inv(np.where(np.isfinite(self.value)[..., None, None], self.frame, np.eye(self.dim)))
@@ -47,13 +65,19 @@ class TrapezoidRules:
     def integrate(self, f: Height, rows: Array, level: int, smooth: bool) -> tuple[Array, Array]:
         """The log of these problems' integrals, and their relative errors."""
         nodes, log_weights, coarse, rim = _grid(self.dim, level)
+        smooth &= self.corner is None
         logs, errors = np.full((len(self.u), len(rows)), -np.inf), np.zeros((len(self.u), len(rows)))
         for peak in range(len(self.u)):
             present = np.flatnonzero(np.isfinite(self.value[peak, rows]))
             for part in np.array_split(present, 1 + len(present) * len(nodes) // 2**17) if len(present) else ():
                 own = rows[part]
-                u = self.u[peak, own, None] + nodes @ self.frame[peak, own].mT
-                values = f(u.reshape(-1, self.dim), np.repeat(own, len(nodes))).reshape(len(own), -1) + log_weights
+                z, spacing = nodes, log_weights
+                if self.corner is not None:
+                    z, spacing = _gathered(
+                        level, (self.corner[own] - self.u[peak, own, 0]) / self.frame[peak, own, 0, 0]
+                    )
+                u = self.u[peak, own, None] + z @ self.frame[peak, own].mT
+                values = f(u.reshape(-1, self.dim), np.repeat(own, len(nodes))).reshape(len(own), -1) + spacing
                 values += self._log_share(peak, own, u)
                 weights = special.softmax(values, axis=1)
                 logs[peak, part] = values.max(axis=1) - np.log(weights.max(axis=1)) + self.volume[peak, own]

@@ -87,6 +87,7 @@ def search(surface: Surface, *, by_mass: bool, hints: Starts | None = None, seed
             break
         before, starts = found, [_scanned(surface, fresh.maxima.u, fresh.problem, together=False)]
         starts += _reflected(surface, fresh, rng, effort)
+        starts += [(fresh.maxima.u, fresh.problem)] * (effort > 1)  # For the others to merge with.
         found = _distinct(surface, found, _climbed(surface, starts, by_mass))
         more = np.bincount(found.problem, minlength=size) > np.bincount(before.problem, minlength=size)
         higher = group_max(found.score, found.problem, size) > group_max(before.score, before.problem, size) + 0.1
@@ -157,7 +158,7 @@ def _anywhere_valid(surface: Surface, problems: Array, rng: np.random.Generator)
 def _climbed(surface: Surface, starts: list[Starts], by_mass: bool) -> RankedMaxima:
     u, problem = (np.concatenate(part) for part in zip(*starts, strict=True))
     maxima = surface.climb(
-        np.where(surface.discrete, np.rint(u), u), problem, rounds=60, rivals=problem, margin=_FAR_BELOW
+        np.where(surface.discrete, np.rint(u), u), problem, rounds=60, rivals=problem, margin=_FAR_BELOW, merge=True
     )
     volume = np.linalg.slogdet(maxima.frame + np.diag(surface.discrete * 1.0))[1] if by_mass else np.zeros(len(u))
     # The frame of a climb that did not settle says little, so it earns no more room than the best that did.

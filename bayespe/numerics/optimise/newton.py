@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from bayespe.numbers import Array
-from bayespe.numerics.line import group_max
+from bayespe.numerics.line import finite_or, leader_of
 from bayespe.numerics.rows import Rows
 
 #: ``f(u, problem)``: the value at each row of ``u``.
@@ -21,6 +21,10 @@ _LEAST_CURVATURE = 0.3
 #: A climb may be given up when it closes less than this share of its gap in a round, and so many have settled for each
 #: that has not.
 _CRAWL, _SETTLED_FOR_EACH = 0.1, 2
+#: So many sds from a maximum, a climb that is coming closer over the slopes of that maximum's Normal is bound for it.
+_BASIN = 4
+#: A rough climb ends with a step that gains less than this.
+_TRUSTED = 1e-2
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -39,6 +43,11 @@ def _pairs(dim: int) -> tuple[Array, Array]:
     return np.triu_indices(dim, 1)
 
 
+def _diagonal(matrices: Array) -> Array:
+    """A view that can be written to."""
+    return np.einsum("nii->ni", matrices)
+
+
 def _derivatives(
     f: Height, slope: Slope | None, u: Array, value: Array, steps: Array, problem: Array
 ) -> tuple[Array, Array]:
@@ -50,7 +59,7 @@ def _derivatives(
         hessian = (slopes[:, :dim] - slopes[:, dim:-1]) / 2
         lost = ~np.isfinite(hessian).all(axis=2)
         hessian = np.where(lost[:, None] | lost[..., None], 0, hessian + hessian.mT) / 2
-        hessian[:, range(dim), range(dim)] = np.where(lost, np.nan, hessian.diagonal(axis1=1, axis2=2))
+        _diagonal(hessian)[lost] = np.nan
         return slopes[:, -1], hessian
     i, j = _pairs(dim)
     moves = np.concatenate([steps, steps[:, i] + steps[:, j]], axis=1)
@@ -58,7 +67,7 @@ def _derivatives(
     values = f(points.reshape(-1, dim), np.repeat(problem, points.shape[1])).reshape(count, 2, -1)
     bends = (values - value[:, None, None]).sum(axis=1)
     hessian = np.empty((count, dim, dim))
-    hessian[:, range(dim), range(dim)] = bends[:, :dim]
+    _diagonal(hessian)[:] = bends[:, :dim]
     hessian[:, i, j] = hessian[:, j, i] = (bends[:, dim:] - bends[:, i] - bends[:, j]) / 2
     return (values[:, 0, :dim] - values[:, 1, :dim]) / 2, hessian
 
@@ -69,13 +78,13 @@ def _newton(gradient: Array, hessian: Array, idle: Array, damped: Array) -> tupl
     diagonal = hessian.diagonal(axis1=1, axis2=2)
     blocked = ~np.isfinite(diagonal) | ~np.isfinite(gradient)
     size = np.where(idle, 1.0, np.where(blocked, 100.0, np.abs(diagonal)))
-    scale = np.clip(size, 1e-4, 1e60) ** -0.5
+    scale = size.clip(1e-4, 1e60) ** -0.5
     # Steps far from the right size give curvatures that are only good for resizing them.
     trusted = ~(blocked | idle) & (size > 1e-4)
     usable = trusted[:, None] & trusted[..., None] & np.isfinite(hessian)
-    unit = np.where(usable, -hessian * scale[:, None] * scale[..., None], 0)
-    unit[:, range(dim), range(dim)] = np.where(trusted, np.clip(unit.diagonal(axis1=1, axis2=2), -1, 1), 1.0)
-    curvature, axes = np.linalg.eigh(np.clip(unit, -1e3, 1e3)) if dim > 1 else (unit[:, 0], np.ones_like(unit))
+    unit = np.where(usable, -hessian * scale[:, None] * scale[..., None], 0).clip(-1e3, 1e3)
+    _diagonal(unit)[:] = np.where(trusted, -np.sign(diagonal), 1.0)
+    curvature, axes = np.linalg.eigh(unit) if dim > 1 else (unit[:, 0], np.ones(unit.shape))
     stretch = np.maximum(np.abs(curvature), 1e-5) ** -0.5
     pull = (np.where(blocked, 0, gradient * scale)[:, None] @ axes)[:, 0] * stretch
     pull = np.where(curvature < 0, np.where(pull < 0, -1, 1) * np.maximum(np.abs(pull), 0.5), pull)
@@ -85,6 +94,14 @@ def _newton(gradient: Array, hessian: Array, idle: Array, damped: Array) -> tupl
     change = (np.maximum(scale, 1e-3) ** power)[..., None] * (axes * (stretch**power)[:, None]) @ axes.mT
     fits = (np.abs(np.log(size)) < 1).all(axis=1) & (curvature > _LEAST_CURVATURE).all(axis=1)
     return step, change * ~idle[:, None], fits
+
+
+def _bound_for(peak: Array, frame: Array, before: Array, now: Array, gap: Array) -> Array:
+    """Whether each step came much closer to a maximum, to about the height that its Normal has there."""
+    _diagonal(frame)[~frame.any(axis=1)] = 1e-9  # A coordinate that is held still must be the same.
+    steps = np.stack([before - peak, now - peak], axis=2)
+    far, near = (np.linalg.solve(frame, steps) ** 2).sum(axis=1).T / 2
+    return (near < _BASIN**2 / 2) & (near < far / 2) & (np.abs(gap - near) < 0.1 + near / 2)
 
 
 @np.errstate(all="ignore")
@@ -99,19 +116,21 @@ def climb(
     rounds: int = 100,
     rivals: Array | None = None,
     margin: float = np.inf,
+    merge: bool = False,
 ) -> Maxima:
     """Go uphill from each start, along the columns of its frame; a zero column holds a coordinate still.
 
     The default measures curvature over half a standard deviation, which sees past corners and suits a sampler or
     a grid. ``precise`` locates the maximum itself. Starts with the same number in ``rivals`` compete: once most have
-    settled, one that crawls along more than ``margin`` below the best is given up.
+    settled, one that crawls along more than ``margin`` below the best is given up. With ``merge``, so is one that
+    is plainly bound for the best, and its value is -inf.
     """
-    floor, ceiling = (np.broadcast_to(limit, start.shape) for limit in limits)
-    u, frame = np.clip(start, floor, ceiling), frame.copy()
+    floor, ceiling = (limit[:, None] + np.zeros((len(start), 1, 1)) for limit in limits)
+    u, frame = start.clip(*limits), frame.copy()
     value = f(u, np.arange(len(u)))
     settled, stalls = np.zeros(len(u), bool), np.zeros(len(u), int)
     active = np.flatnonzero(np.isfinite(value))
-    tolerance, spacing = (1e-11, 2e-3) if precise else (1e-2, 0.5)
+    tolerance, spacing = (1e-11, 2e-3) if precise else (_TRUSTED, 0.5)
     for _ in range(rounds):
         if not len(active):
             break
@@ -119,23 +138,37 @@ def climb(
         h = np.maximum(spacing, np.sqrt(1e-12 * np.abs(height)))[:, None]
         gradient, hessian = _derivatives(f, slope, here, height, axes.mT * h[..., None], active)
         step, change, fits = _newton(gradient / h, hessian / h[..., None] ** 2, ~axes.any(axis=1), stalls[active] >= 3)
-        trials = here[:, None] + _STEPS[:, None] * (axes @ step[..., None]).mT
-        trials = np.clip(trials, floor[active, None], ceiling[active, None])
-        values = f(trials.reshape(-1, u.shape[1]), np.repeat(active, len(_STEPS))).reshape(len(active), -1)
-        values = np.where(np.isfinite(values), values, -np.inf)
+        trials = (here[:, None] + _STEPS[:, None] * (axes @ step[..., None]).mT).clip(floor[active], ceiling[active])
+        # The last, short step of a rough climb is taken on trust.
+        hoped = (gradient * step).sum(axis=1) / (2 * h[:, 0])
+        tried = ~(fits & (hoped < _TRUSTED) & (hoped >= 0)) | precise
+        values = np.full(trials.shape[:2], -np.inf)
+        values[:, 0] = height + hoped
+        if tried.any():
+            found = f(trials[tried].reshape(-1, u.shape[1]), active[tried].repeat(len(_STEPS)))
+            values[tried] = finite_or(found, -np.inf).reshape(-1, len(_STEPS))
         best = (np.arange(len(active)), values.argmax(axis=1))
         gain = values[best] - height
-        u[active[gain > 0]], value[active[gain > 0]] = trials[best][gain > 0], values[best][gain > 0]
-        frame[active] = np.clip(axes @ change, -1e120, 1e120)
+        u[active] = np.where(gain[:, None] > 0, trials[best], here)
+        value[active], frame[active] = np.maximum(values[best], height), (axes @ change).clip(-1e120, 1e120)
         stalled = gain <= tolerance + 1e-15 * np.abs(height)
-        stalls[active], settled[active] = np.where(stalled, stalls[active] + 1, 0), fits
+        stalls[active], settled[active] = (stalls[active] + 1) * stalled, fits
         going = ~(stalled & fits) & (stalls[active] < 10)
-        active, gain = active[going], gain[going]
-        if rivals is not None and len(active):
-            size, own, done = rivals.max() + 1, rivals[active], settled.copy()
-            done[active] = False
-            few = np.bincount(rivals, done, size) >= _SETTLED_FOR_EACH * np.bincount(own, minlength=size)
-            gap = group_max(value[done], rivals[done], size)[own] - value[active]
-            lost = few[own] & (gap > margin) & (gain < _CRAWL * gap)
-            settled[active[lost]], active = False, active[~lost]
+        active = active[going]
+        if rivals is None or not len(active):
+            continue
+        done = settled.copy()
+        done[active] = False
+        if not len(done := np.flatnonzero(done)):
+            continue
+        size, own = rivals.max() + 1, rivals[active]
+        leader = leader_of(value[done], rivals[done], size)[own]
+        gap = np.where(leader < 0, -np.inf, value[done[leader]] - value[active])
+        few = np.bincount(rivals[done], minlength=size) >= _SETTLED_FOR_EACH * np.bincount(own, minlength=size)
+        lost = few[own] & (gap > margin) & (gain[going] < _CRAWL * gap)
+        if merge and (close := np.flatnonzero((gap > -_TRUSTED) & (gap < _BASIN**2))).size:
+            top, rows = done[leader[close]], active[close]
+            close = close[_bound_for(u[top], frame[top], here[going][close], u[rows], gap[close])]
+            value[active[close]], lost[close] = -np.inf, True
+        settled[active[lost]], active = False, active[~lost]
     return Maxima(u, value, frame, settled)

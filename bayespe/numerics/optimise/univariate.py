@@ -45,7 +45,7 @@ def noise(value: Array) -> Array:
 def _resolved(line: Line) -> tuple[Array, Array]:
     """The line's grid and the values there, with its steps halved wherever the curve is rough, as for a frequency."""
     rows, grid = np.arange(len(line))[:, None], line.grid()
-    values = line(grid, rows)
+    values = _hints_first(line, grid) if line.costly and not line.density else line(grid, rows)
     while not line.costly and line.density and (rough := _rough_steps(values)).any():
         middles = line.clip((grid[:, 1:] + grid[:, :-1]) / 2, rows)
         rough &= (middles > grid[:, :-1]) & (middles < grid[:, 1:])
@@ -57,6 +57,15 @@ def _resolved(line: Line) -> tuple[Array, Array]:
         order = np.argsort(grid, axis=1)[:, : (~np.isnan(grid)).sum(axis=1).max()]
         grid, values = grid[rows, order], values[rows, order]
     return grid, values
+
+
+def _hints_first(line: Line, grid: Array) -> Array:
+    """The ends of a line are the hardest points to compute, so they are left out while the hints enclose a peak."""
+    rows, at_end = np.arange(len(line))[:, None], (grid == line.ends[0][:, None]) | (grid == line.ends[1][:, None])
+    values = line(np.where(at_end, np.nan, grid), rows)
+    best = values.argmax(axis=1)[:, None]
+    open_ = at_end[rows, np.clip(best + [-1, 0, 1], 0, grid.shape[1] - 1)].any(axis=1, keepdims=True)
+    return np.maximum(values, line(np.where(at_end & open_, grid, np.nan), rows))
 
 
 def _rough_steps(values: Array) -> Array:
