@@ -123,5 +123,6 @@ class Numbers:
 @np.errstate(invalid="ignore")
 def is_constant(rows: Array) -> Array:
     """Whether each row is one number but for rounding, as the diagonal of a correlation matrix is."""
-    flat = rows.reshape(len(rows), -1) * 1.0
-    return np.ptp(flat, axis=1) <= 16 * EPSILON * np.abs(flat).min(axis=1)
+    flat = rows.reshape(len(rows), -1)
+    low, high = flat.min(axis=1) * 1.0, flat.max(axis=1) * 1.0
+    return high - low <= 16 * EPSILON * np.minimum(np.abs(low), np.abs(high))

@@ -85,10 +85,10 @@ class ByNodes(Conditionals):
         )
         self.height = np.divide(mass, steps, out=np.zeros_like(mass), where=steps > 0)
 
-    def _piece(self, table: Array, x: Array, element: Array) -> tuple[Array, Array]:
+    def _piece(self, table: Array, x: Array, element: Array, point: Array) -> tuple[Array, Array]:
         """The flat place of the node below x in a rising table, and where x lies between it and the next."""
         _, points, nodes = table.shape
-        low = (element[:, None] * points + np.arange(points)) * nodes
+        low = (element[:, None] * points + point) * nodes
         flat, last = table.ravel(), low + nodes - 2
         for step in 2 ** np.arange(int(np.log2(nodes)), -1, -1):
             ahead = np.minimum(low + step, last)
@@ -97,7 +97,7 @@ class ByNodes(Conditionals):
         return low, np.clip(np.divide(x - flat[low], gap, out=(x > flat[low]) * 1.0, where=gap > 0), 0, 1)
 
     def _cubic(self, x: Array, element: Array) -> tuple[Array, ...]:
-        low, t = self._piece(self.values, x[:, None], element)
+        low, t = self._piece(self.values, x[:, None], element, np.arange(self.values.shape[1]))
         values, below, height = self.values.ravel(), self.below.ravel(), self.height.ravel()
         width, rise = values[low + 1] - values[low], below[low + 1] - below[low]
         first, second = (np.minimum(height[low + side] * width, 3 * rise) for side in (0, 1))
@@ -111,9 +111,9 @@ class ByNodes(Conditionals):
         t, width, _, b, c, d = self._cubic(x, element)
         return np.divide(b + t * (2 * c + 3 * t * d), width, out=np.zeros_like(t), where=(t > 0) & (t < 1))
 
-    def draw(self, u: Array) -> Array:
-        """One draw of each element at each point."""
-        low, share = self._piece(self.below, u, np.arange(len(u)))
+    def draw(self, u: Array, point: Array) -> Array:
+        """One draw of each element at each of these points."""
+        low, share = self._piece(self.below, u, np.arange(len(u)), point)
         values, below, height = self.values.ravel(), self.below.ravel(), self.height.ravel()
         width, rise = values[low + 1] - values[low], below[low + 1] - below[low] + 1e-300
         first, second = (np.minimum(height[low + side] * width / rise, 3) for side in (0, 1))

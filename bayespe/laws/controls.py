@@ -56,7 +56,9 @@ class Controls:
                 controls = cls(draws, gradients, lost)
         except (np.linalg.LinAlgError, ValueError):
             return None
-        terms = np.concatenate([controls.g, 1 + controls.z * controls.g]).reshape(-1, *controls.shape)
+        # Whitening many coordinates by the draws themselves would move these means by several errors.
+        z, g = (controls.z, controls.g) if controls.paired else (controls.scaled, controls.slopes)
+        terms = np.concatenate([g, 1 + z * g]).reshape(-1, *controls.shape)
         limit = -special.ndtri(1e-5 / len(terms))
         return controls if (np.abs(terms.mean(axis=(1, 2))) < limit * chains.standard_error(terms)).all() else None
 
@@ -163,14 +165,18 @@ class Controls:
         """
         flat = values.reshape(len(values), -1)
         u, pull, aligned = self._directions(flat)
-        threshold = start
+        threshold, ordered = start, np.sort(u[~aligned], axis=1)
+        # Mills's ratio on each side of the cut. Each overflows only on the other side, and that is not used.
+        near, sign = np.sqrt(np.pi / 2) * special.erfcx(np.abs(u) / np.sqrt(2)), u < 0
+        far = np.sqrt(2 * np.pi) * np.exp(u * u / 2) - near
+        lower, upper = np.where(sign, near, far) * (u + pull), np.where(sign, far, near) * (u + pull)
         for attempt in range(3 if self.paired else 2):
             below = flat <= threshold[:, None]
-            cut = _crossing(flat, u, below, threshold)[:, None]
-            cut[~aligned, 0] = _edge(u[~aligned], below[~aligned])
-            under, share = u <= cut, special.ndtr(cut)
-            mills_ratio = np.sqrt(np.pi / 2) * special.erfcx(np.where(under, -u, u) / np.sqrt(2))
-            term = under - share + mills_ratio * np.where(under, 1 - share, share) * (u + pull)
+            cut = np.empty((len(u), 1))
+            cut[aligned, 0] = _crossing(flat[aligned], u[aligned], below[aligned], threshold[aligned])
+            cut[~aligned, 0] = ordered[np.arange(len(ordered)), np.count_nonzero(below, axis=1)[~aligned] - 1]
+            share = special.ndtr(cut)
+            term = np.where(u <= cut, (1 - share) * (1 + lower), share * (upper - 1))
             if attempt == 0:
                 indicator, own = np.split(self._adjust(np.concatenate([below - q, term])), 2)
                 own -= own.mean(axis=1, keepdims=True)
@@ -219,8 +225,3 @@ def _crossing(flat: Array, u: Array, below: Array, threshold: Array) -> Array:
     low, high = np.where(below, flat, -np.inf).argmax(axis=1), np.where(below, np.inf, flat).argmin(axis=1)
     part = (threshold - flat[rows, low]) / (flat[rows, high] - flat[rows, low])
     return u[rows, low] + part * (u[rows, high] - u[rows, low])
-
-
-def _edge(u: Array, below: Array) -> Array:
-    """The u that has as many draws below it as the threshold has."""
-    return np.take_along_axis(np.sort(u, axis=1), below.sum(axis=1, keepdims=True) - 1, axis=1)[:, 0]

@@ -17,6 +17,8 @@ from bayespe.numerics.optimise.univariate import maximise
 
 #: An integral less accurate than this is withheld. It is what a pole inside the support leaves.
 _WORST_ERROR = 1e-3
+#: How far off the log density of an integral may be in the far tails, where Laplace's method gives it.
+_ROUGH_DENSITY = 0.05
 
 
 def _flat(method: Callable[[Array, Array], Array], x: Array, element: Array) -> Array:
@@ -113,8 +115,21 @@ class Density(Law):
 
     def mode(self) -> Numbers:
         if not self.line.costly:
-            return maximise(replace(self.line, hints=self.table.peaks))
-        return maximise(replace(self.line, curve=self.table.logpdf, hints=self.table.edges, density=0))
+            found = maximise(replace(self.line, hints=self.table.peaks))
+        else:
+            found = maximise(replace(self.line, curve=self.table.logpdf, hints=self.table.edges, density=0))
+        return found if self.discrete or not np.any(self.error) else self._or_bound(found)
+
+    def _or_bound(self, peak: Numbers) -> Numbers:
+        """The bound in place of a peak that the table cannot tell from it: little mass has only a rough density."""
+        x = np.where(np.isnan(peak.value), self.centre(), peak.value)[:, None]
+        below, ends = self.cdf(x, self.rows), np.transpose(self.line.ends)
+        slack = np.minimum(self.cdf_error[:, None] / np.hstack([below, 1 - below]).clip(1e-300), _ROUGH_DENSITY)
+        level = self.logpdf(ends, self.rows) > self.logpdf(x, self.rows) - slack
+        for bound, near in zip(self.bounds(), level.T, strict=True):
+            edge = Numbers.of(bound, np.abs(peak.value - bound) + peak.error, Status.BOUNDARY)
+            peak = peak.where(near & np.isfinite(bound) & peak.has(Status.INTERIOR), edge)
+        return peak
 
 
 def _scattered(method: str) -> Any:

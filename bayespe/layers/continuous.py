@@ -203,6 +203,9 @@ class ContinuousLayer(Separate):
     def draw(self, top: Points, u: Array) -> Points:
         drawn = np.empty(u.shape)
         for part, own in self.in_parts(top, u.shape[1], 128):
-            bounds = self.lower[:, 0], self.upper[:, 0]
-            drawn[:, part] = ByNodes(*self._resolved(own, part.stop - part.start), bounds).draw(u[:, part])
+            # Points that come from a lattice repeat.
+            rows = np.vstack([np.zeros(part.stop - part.start), *own.values()])
+            _, first, point = np.unique(rows, axis=1, return_index=True, return_inverse=True)
+            resolved = self._resolved({name: x[:, first] for name, x in own.items()}, len(first))
+            drawn[:, part] = ByNodes(*resolved, (self.lower[:, 0], self.upper[:, 0])).draw(u[:, part], point)
         return {self.name: drawn}

@@ -72,13 +72,16 @@ class Draws:
         space, u = self.gradients.density.space, self.gradients.u
         if may_hide_a_jump(space.spec.factors):
             return False
-        if nodes := switches(space.spec.factors):
-            every = max(1, int(self.count * space.spec.program(nodes).cost / _JUMP_BUDGET))
-            if any(
-                (x != x[:, :1]).any() for x in space.spec.run(nodes, space.constrain(u.reshape(-1, space.dim)[::every]))
-            ):
-                return False
-        return True
+        if not (nodes := switches(space.spec.factors)):
+            return True
+        every = max(1, int(self.count * space.spec.program(nodes).cost / _JUMP_BUDGET))
+        points = space.constrain(u.reshape(-1, space.dim)[::every])
+        first = space.spec.run(nodes, {name: x[:, :1] for name, x in points.items()})
+
+        def changed(values: list[Array]) -> list[Array]:
+            return [(x.reshape(len(y), x.shape[-1]) != y).any(axis=0) for x, y in zip(values, first, strict=True)]
+
+        return not np.any(space.spec.run(nodes, points, changed))
 
     @cached_property
     def controls(self) -> Controls | None:
