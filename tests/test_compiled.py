@@ -212,3 +212,11 @@ with pm.Model():
     pm.sample(cores=1, random_seed=1, progressbar=False)
 """
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_reading_a_model_compiles_no_c(monkeypatch):
+    """PyMC folds the constant Cholesky factor of a Wishart's scale, by an operation that holds a graph."""
+    asked = []
+    monkeypatch.setattr("pytensor.link.c.op.COp.make_c_thunk", lambda *args, **options: asked.append(args))
+    read(build(lambda: pm.Wishart("tau", nu=7, V=np.eye(5))))
+    assert not asked

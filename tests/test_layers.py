@@ -130,6 +130,14 @@ def test_spellings_and_units_agree(seed, spread, unit):
         assert (np.abs(one[title] - other[title] / unit) <= allowed).all(), title
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_scale_whose_density_falls_from_zero_has_its_mode_there(seed):
+    """With equal group means, any spread between the groups only lowers the likelihood."""
+    y = np.random.default_rng(seed).normal(size=(4, 6))
+    row = bpe.exact(intercepts("centred", (y - y.mean(axis=0)).ravel())).summary("tau").iloc[0]
+    assert (row["map"], row["status"]) == (0, "map: boundary")
+
+
 @pytest.mark.parametrize("group", [np.arange(6), np.array([0, 0, 0, 1, 1, 4]), np.zeros(6, int)], ids=str)
 def test_single_observations_empty_groups_and_one_group(group):
     scales, effects, _ = intercepts_truth(Y[:6], group)

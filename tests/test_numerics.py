@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import special, stats
 
 from bayespe.numbers import Status
@@ -10,6 +12,7 @@ from bayespe.numerics.integrate.trapezoid import TrapezoidRules
 from bayespe.numerics.line import Line, leader_of, leaders
 from bayespe.numerics.optimise.global_maximum import global_maximum
 from bayespe.numerics.optimise.multistart import Surface, search
+from bayespe.numerics.optimise.newton import Maxima, climb
 from bayespe.numerics.optimise.univariate import maximise
 from bayespe.numerics.smoothing import kernel_density
 
@@ -83,6 +86,45 @@ def test_a_trapezoid_rule_is_within_its_stated_error(level):
         rules = TrapezoidRules([search(surface, by_mass=True).best.maxima])
         log, error = rules.integrate(surface.height, np.zeros(1, int), level, smooth=True)
     assert abs(log - special.gammaln(3) - np.log(2 * np.pi) / 2) <= error + 1e-14 < 1e-3
+
+
+@given(st.floats(-30, 30), st.floats(0.1, 2), st.floats(-1, 1), st.sampled_from([1, 2]))
+def test_a_trapezoid_rule_across_a_corner_is_within_its_stated_error(corner, slope, miss, level):
+    """A Normal times a Laplace density, on a rule whose centre misses the peak."""
+    sides = np.array([-1, 1])
+    want = special.logsumexp(sides * slope * corner + special.log_ndtr(-sides * corner - slope)) + slope**2 / 2
+    peak = np.clip(corner, -slope, slope) + miss
+    rules = TrapezoidRules(
+        [Maxima(np.array([[peak]]), np.zeros(1), np.ones((1, 1, 1)), np.ones(1, bool))], np.array([corner])
+    )
+    with np.errstate(all="ignore"):
+        log, error = rules.integrate(
+            lambda u, _: stats.norm.logpdf(u[:, 0]) - slope * np.abs(u[:, 0] - corner), np.zeros(1, int), level, False
+        )
+    assert abs(log - want) <= error + 1e-13 < 1e-5
+
+
+@given(st.floats(3.5, 8), st.floats(0.2, 0.8), st.floats(0, 3))
+def test_climbs_to_a_near_neighbour_are_not_merged_with_the_best(distance, weight, angle):
+    second = distance * np.array([np.cos(angle), np.sin(angle)])
+
+    def height(x, y):
+        return np.logaddexp(-(x**2 + y**2) / 2, np.log(weight) - ((x - second[0]) ** 2 + (y - second[1]) ** 2) / 2)
+
+    found = search(surface_of(height), by_mass=True, hints=(1.6 * second[None], np.zeros(1, int))).maxima.u
+    assert found.shape == (2, 2) and np.abs(found - [[0, 0], second]).max() < 0.2
+
+
+def test_a_climb_that_crawls_far_below_settled_rivals_is_given_up():
+    calls = []
+
+    def height(u, _):
+        calls.append(len(u))
+        return np.where(u[:, 0] < 10, -(u[:, 0] ** 2) / 2, -1000 + np.log(np.log(np.abs(u[:, 0]))))
+
+    starts, limits = np.array([[0.5], [-1], [20]]), (np.full((1, 1), -np.inf), np.full((1, 1), np.inf))
+    found = climb(height, starts, np.ones((3, 1, 1)), limits, rivals=np.zeros(3, int), margin=25)
+    assert found.settled.tolist() == [True, True, False] and len(calls) < 8
 
 
 @pytest.mark.parametrize(

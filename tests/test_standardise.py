@@ -81,6 +81,12 @@ def test_a_long_walk_against_its_closed_form():
         assert (abs(found.value["x"] - prior @ np.linalg.solve(prior + np.eye(n), y)) < 5.3 * found.error["x"]).all()
 
 
+def test_exact_draws_of_many_coordinates_keep_their_controls():
+    """Each draw is repeated, as in a slow chain. The check refuses right draws once in 100,000."""
+    u = np.random.default_rng(0).standard_normal((4, 250, 240)).repeat(4, axis=1)
+    assert Controls.if_valid(u, -u, 0.0) is not None
+
+
 @pytest.mark.parametrize("dim", [60, 400])
 def test_errors_are_small_and_honest_at_any_size(dim):
     """Independent logs of Gamma variables. The mean square of 60 standard scores is below 2 but once in 100,000."""

@@ -5,16 +5,18 @@ shape that depends on a parameter, a loop, a user's own operation) becomes one o
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pytensor import config
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.graph.replace import clone_replace
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.blockwise import Blockwise
@@ -36,13 +38,22 @@ _STEADY = {
     "DimShuffle", "Subtensor", "AdvancedSubtensor", "Reshape", "Alloc", "MakeVector", "Join", "Sum", "Max", "Blockwise",
     *_STACKABLE,
 }  # fmt: skip
+_GRAPHS: dict[Any, tuple[list[Any], Any]] = {}
 
 
 def apply(function: Callable[..., Any], *args: Any) -> Node:
     """Call a function of PyTensor variables on nodes; other arguments become constants."""
     nodes = [arg if isinstance(arg, Node) else constant(arg) for arg in args]
-    inputs = [pt.tensor(dtype=node.dtype, shape=(None,) * node.ndim) for node in nodes]
-    return Importer(dict(zip(inputs, nodes, strict=True)))(function(*inputs))
+    types = tuple((node.dtype, node.ndim) for node in nodes)
+    # Building a graph costs far more than copying it, and a function that captures nothing always builds the same.
+    is_pure = isinstance(function, FunctionType) and not (function.__closure__ or function.__defaults__)
+    key = function.__code__ if is_pure else function if isinstance(function, Op) else None, types, config.floatX
+    if (graph := _GRAPHS.get(key)) is None:
+        inputs = [pt.tensor(dtype=dtype, shape=(None,) * ndim) for dtype, ndim in types]
+        graph = inputs, function(*inputs)
+        if key[0] is not None:
+            _GRAPHS[key] = graph
+    return Importer(dict(zip(graph[0], nodes, strict=True)))(graph[1])
 
 
 def is_random(call: Any) -> bool:

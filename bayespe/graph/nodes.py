@@ -17,6 +17,8 @@ MOVES = {
     "MakeVector": None, "Join": None, "IncSubtensor": 2, "AdvancedIncSubtensor": 2,
 }  # fmt: skip
 DTYPES = {"f": "float64", "i": "int64", "u": "int64", "b": "bool"}
+#: The rows for each column from which a table is long.
+_LONG = 1000
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -48,8 +50,14 @@ def plain(value: Any) -> Any:
     return value.astype(DTYPES[value.dtype.kind], copy=False)
 
 
+def kept(value: Any) -> Any:
+    """A copy, as the user may go on to change the array. A long table is kept by column, as compiled code reads it."""
+    value = plain(value)
+    return value.copy("F" if value.ndim == 2 and len(value) > _LONG * value.shape[1] else "C")
+
+
 def constant(value: Any) -> Node:
-    value = plain(np.array(value))  # A copy, as the user may go on to change the array.
+    value = kept(value)
     return Node("Constant", value.dtype.name, value.ndim, payload=value[..., None])
 
 

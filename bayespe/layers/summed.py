@@ -48,15 +48,15 @@ class SummedLayer(Separate):
 
     def _values(self, width: int) -> tuple[dict[str, Array], Array]:
         """Each variable with a column for each value, and which of those lie within each element's bounds."""
-        if self.together:
-            offsets, valid = np.indices(self.lengths.astype(int)).reshape(self.size, -1), np.ones((1, width), bool)
-        else:
-            offsets, valid = (
-                np.minimum(np.arange(width), self.lengths[:, None] - 1),
-                np.arange(width) < self.lengths[:, None],
-            )
+        if not self.together:
+            return {self.names[0]: self._at(np.arange(width))}, np.arange(width) < self.lengths[:, None]
+        values = (self.first[:, None] + np.indices(self.lengths.astype(int)).reshape(self.size, -1)).astype(int)
         ends = np.cumsum([self.spec.size(name) for name in self.names])[:-1]
-        return dict(zip(self.names, np.split((self.first[:, None] + offsets).astype(int), ends), strict=True)), valid
+        return dict(zip(self.names, np.split(values, ends), strict=True)), np.ones((1, width), bool)
+
+    def _at(self, offsets: Array) -> Array:
+        """Each element's values so far past its first, or else its last."""
+        return (self.first[:, None] + np.minimum(offsets, self.lengths[:, None] - 1)).astype(int)
 
     def _sums(self, top: Points, count: int) -> Iterator[tuple[Array, Array, Array, Array]]:
         """In batches: points, shares by (element, value, point), the log of the sum, and the share cut off."""
@@ -98,12 +98,12 @@ class SummedLayer(Separate):
         wanted = np.arange(count_of(top))
         found = np.tile([[np.nan], [1.0]], len(wanted))
         if self.most > MOST_VALUES:
-            values = self._values(MOST_VALUES)[0][self.names[0]]
-            heights = self._table({self.names[0]: values[:, [0, _FAR - 1, _FAR, -2, -1]]}, top, wanted)[:-1]
+            probes = self._at(np.array([0, _FAR - 1, _FAR, MOST_VALUES - 2, MOST_VALUES - 1]))
+            heights = self._table({self.names[0]: probes}, top, wanted)[:-1]
             rising = (heights[:, 2::2] >= np.maximum(heights[:, 1::2], heights[:, :1])) & (heights[:, 2::2] > -np.inf)
             far, beyond = rising[self.lengths > MOST_VALUES].any(axis=0)
             if (far := wanted[far & ~beyond]).size and (self.lengths > MOST_VALUES).all():
-                found[:, far] = self._strided(values[:, ::_STRIDE], top, far)
+                found[:, far] = self._strided(self._at(np.arange(0, MOST_VALUES, _STRIDE)), top, far)
             wanted = wanted[~beyond & (found[1] > 0)]
         for points, _, *rest in self._sums({name: x[:, wanted] for name, x in top.items()}, len(wanted)):
             found[:, wanted[points]] = rest

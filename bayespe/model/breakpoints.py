@@ -10,7 +10,7 @@ import numpy as np
 from bayespe.graph.evaluate import Evaluator
 from bayespe.graph.fallback import inner_calls
 from bayespe.graph.links import Link, Linker
-from bayespe.graph.nodes import Node, is_number, uncovered, varying, walk
+from bayespe.graph.nodes import MOVES, Node, is_number, uncovered, varying, walk
 from bayespe.graph.operations import is_listed
 from bayespe.graph.signs import is_positive
 from bayespe.model.nonlinear import nonlinear_variables, prior_grid
@@ -22,6 +22,7 @@ from bayespe.numerics.line import distinct
 _MOST_SPOTS, _MOST_NONLINEAR_SPOTS, _MOST_KINKS = 48, 512, 1024
 _JOINS = {"ge", "gt", "le", "lt", "maximum", "minimum"}
 _JUMPS = {"floor", "ceil", "sign", "roundhalftoeven", "roundhalfawayfromzero", "trunc", "intdiv", "Argmax"}
+_NEVER_LEVEL = {"Free", "add", "sub", "neg", "mul", "exp", "Dot", *MOVES}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -114,7 +115,17 @@ def switches(factors: Sequence[Factor]) -> list[Node]:
     entering = [
         arg for node in arithmetic for arg in node.args if arg.free and arg.dtype not in ("float64", node.dtype)
     ]
-    return list(dict.fromkeys([*entering, *(node for node in nodes if node.kind in _JUMPS)]))
+    found = dict.fromkeys([*entering, *(node for node in nodes if node.kind in _JUMPS)])
+    return [node for node in found if not _holds_by_chance(node)]
+
+
+def _holds_by_chance(node: Node) -> bool:
+    """Whether a truth needs a linear predictor, or its exponential, to hit one value exactly."""
+    node = uncovered(node)
+    if node.dtype == "bool" and node.kind in ("and", "mul"):
+        return any(map(_holds_by_chance, node.args))
+    below = varying(node.args) if node.kind == "eq" and len([arg for arg in node.args if arg.free]) == 1 else []
+    return bool(below) and all(x.dtype == "float64" and x.kind in _NEVER_LEVEL for x in below)
 
 
 def may_hide_a_jump(factors: Sequence[Factor]) -> bool:

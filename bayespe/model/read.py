@@ -22,7 +22,7 @@ from bayespe.errors import ModelError
 from bayespe.graph.evaluate import Evaluator
 from bayespe.graph.fallback import PYTENSOR_LOCK
 from bayespe.graph.importer import Importer, apply, is_dense, is_random
-from bayespe.graph.nodes import Node, constant, leaf, plain, substitute, walk, with_args
+from bayespe.graph.nodes import Node, constant, kept, leaf, substitute, walk, with_args
 from bayespe.graph.stable import Stabiliser
 from bayespe.model.data import with_data
 from bayespe.model.families import FAMILIES
@@ -66,14 +66,14 @@ class _Reader:
         self.importer, self.stable = Importer({}), Stabiliser()
         for variable in model.data_vars:
             if isinstance(variable, SharedVariable) and is_dense(variable):
-                self.importer.nodes[variable] = self._data(variable.name, variable.get_value())
+                self.importer.nodes[variable] = self._data(variable.name, variable.get_value(borrow=True))
         self.values = {self.tensors[rv]: self._value(rv) for rv in model.basic_RVs}
 
     def copy(self, variable: Any) -> Node:
         return self.stable(self.importer(variable))
 
     def _data(self, name: str, values: Any) -> Node:
-        values = plain(values)
+        values = kept(values)
         self.data[name] = values[..., None]
         self.inputs[name] = leaf("Data", name, values.dtype.name, values.ndim)
         return self.inputs[name]
@@ -87,7 +87,7 @@ class _Reader:
             observed = self.model.rvs_to_values[rv]
             value = pt.tensor(dtype=tensor.dtype, shape=(None,) * tensor.ndim)
             is_constant = isinstance(observed, Constant)
-            node = self._data(rv.name, observed.data.copy()) if is_constant else self.copy(self.tensors[observed])
+            node = self._data(rv.name, observed.data) if is_constant else self.copy(self.tensors[observed])
         self.importer.nodes[value] = self.importer.nodes[tensor] = node
         return value
 

@@ -162,11 +162,9 @@ def _in_doubt(exact: Solution, draws: Draws) -> bool:
     names, found = [name for block, _ in exact.unsolved for name in block.names], draws.diagnostics
     if sum(len(draws.points[name]) for name in names) > 12:
         return not found.trusted(names)
-    heavy = any(
-        chains.tail_shape(draws.points[name] * 1.0).max() > _SUSPECT_TAIL
-        and guaranteed_moments(exact, of_model(exact.spec)[name]) <= 4
-        for name in names
-    )
+    suspect = [name for name in names if chains.tail_shape(draws.points[name] * 1.0).max() > _SUSPECT_TAIL]
+    quantities = of_model(exact.spec) if suspect else {}
+    heavy = any(guaranteed_moments(exact, quantities[name]) <= 4 for name in suspect)
     return heavy or draws.multimodal or draws.gradients is None or not found.good or found.at_walls > 0
 
 

@@ -5,44 +5,30 @@ other, so their disagreement is the error of all that is computed from them.
 """
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
-import scipy
 
-from bayespe.conjugate.scalars import improper
 from bayespe.errors import NoExactPosterior
 from bayespe.laws.density import Density
 from bayespe.laws.joint import Points
 from bayespe.numbers import Array
 from bayespe.numerics.integrate.lattice import KNOTS, Lattice, TooManyNodes
-from bayespe.numerics.integrate.tabulate import tabulate
-from bayespe.numerics.line import Line, from_real, log_jacobian, to_real
+from bayespe.numerics.line import Line
 from bayespe.numerics.optimise.multistart import search
 from bayespe.numerics.optimise.newton import Maxima, climb
 from bayespe.solvers.coordinates import Coordinates, GroupDensity
+from bayespe.solvers.marginal import DEPTH, MARGIN, Marginal
 from bayespe.solvers.quadrature import no_density
 
-#: In logs, how far below its peak the density is followed, and how much of that a slice needs to be whole.
-_DEPTH, _MARGIN = 20.0, 5.0
-#: Steps beyond the lattice, in the logarithm of a coordinate, at which its tail is measured.
-_PROBES = np.array([0.0, 1, 2, 4, 8, 16, 24])
-#: The probes up to the first number, and the knots of a bend up to the second, are measured before the others.
-_FIRST_PROBES, _FIRST_KNOTS = 2, 8
-#: Nearer ones, as shares of the way to the next slice, for a tail that falls off a cliff between two slices.
-_NEAR = np.array([0.15, 0.3, 0.5, 0.75])
+#: The knots of a bend up to this one are measured before the others.
+_FIRST_KNOTS = 8
 #: Up to this many combinations of discrete values are all seeds, since a likelihood may be rough in them.
 _MOST_SEEDS = 2 * 10**5
-#: A tail that falls faster than this power of a coordinate has every moment that matters, and is not measured far out.
-_STEEP = 25
 #: A slighter shear keeps a peak within the even part of a lattice, however long the tail.
 _SLIGHT_SHEAR = 0.15
 #: So far below the peak, a log density has too few digits left to climb by.
 _ABYSS = 1e8
-
-
-#: Distances and log densities along one tail, and its points with their weights.
-type _Tail = tuple[Array, Array, tuple[Array, Array]]
 
 
 class Top:
@@ -61,7 +47,7 @@ class Top:
             found = search(self.systems[0].surface(jacobian=True), by_mass=True)
             if not len(found.problem):
                 raise no_density(density.spec, density.block)
-            modes = self.systems[0].constrain(found.maxima.u, found.problem)[0][found.score > found.score[0] - _DEPTH]
+            modes = self.systems[0].constrain(found.maxima.u, found.problem)[0][found.score > found.score[0] - DEPTH]
         self._enumerated = not discrete or bool(len(states))
         self.only_peak = density.points(modes) if len(modes) == 1 and not discrete else None
         self._seeds = np.vstack([modes, np.repeat(modes[:1], len(states), axis=0)])
@@ -96,7 +82,7 @@ class Top:
             found = self.peaks(number, lattice, axis, u[knots], moves[knots])
             heights[knots], usable = found.value, found.settled | (knots == middle)
             offsets[knots[usable]] = (found.u - lattice.centre)[usable, : lattice.dim]
-            knots = knots[(np.abs(KNOTS[knots]) >= _FIRST_KNOTS) & (found.value > heights.max() - _DEPTH - _MARGIN)]
+            knots = knots[(np.abs(KNOTS[knots]) >= _FIRST_KNOTS) & (found.value > heights.max() - DEPTH - MARGIN)]
             knots = knots + np.sign(knots - middle)
             knots = knots[(knots >= 0) & (knots < len(KNOTS))]
         for outward in (range(middle + 1, len(KNOTS)), range(middle - 1, -1, -1)):
@@ -148,7 +134,7 @@ class Top:
                 seeds = self._unconstrained(system, self._seeds)
             try:
                 limits = system.limits[0][0], system.limits[1][0]
-                lattice = empty.grown(lambda u, n=number: self.height(n, u), seeds, limits, _DEPTH, most)  # type: ignore[misc]
+                lattice = empty.grown(lambda u, n=number: self.height(n, u), seeds, limits, DEPTH, most)  # type: ignore[misc]
             except TooManyNodes:
                 raise NoExactPosterior(f"quadrature for {self.density.block} would take too long") from None
             if not len(lattice.logs):
@@ -186,15 +172,18 @@ class Top:
         return float(np.ptp(found, axis=0).max() / 2)
 
     @cached_property
-    def _marginals(self) -> list["_Marginal"]:
-        return [_Marginal(self, number) for number in range(len(self.continuous))]
+    def _marginals(self) -> list[Marginal]:
+        return [
+            Marginal(self.systems[k], self.lattices[k], partial(self.peaks, k, self.lattices[k], 0))
+            for k in range(len(self.continuous))
+        ]
 
     def interpolation_error(self) -> float:
         return max((marginal.error for marginal in self._marginals), default=0.0)
 
     def far_points(self) -> tuple[list[Points], Array]:
         """Points in the tails beyond the lattices, with rough weights."""
-        parts = [(self.points(m.number, u), weights) for m in self._marginals for u, weights in m.far if len(u)]
+        parts = [(self.points(k, u), weights) for k, m in enumerate(self._marginals) for u, weights in m.far if len(u)]
         return [points for points, _ in parts], np.concatenate([np.zeros(0), *(weights for _, weights in parts)])
 
     def laws(self, error: float) -> list[Density]:
@@ -214,145 +203,3 @@ def _discrete(values: Array, shares: Array, error: float) -> Density:
         Line(curve=lambda x, _: logs[(x - lower).astype(int)], lower=lower, upper=upper, discrete=True, hints=hints),
         error=error,
     )
-
-
-def _is_cliff(probes: Array, found: Maxima) -> bool:
-    return len(probes) > 1 and bool(found.settled.all() and np.diff(found.value)[-1] < -_STEEP * np.diff(probes)[-1])
-
-
-class _Marginal:
-    """A spline through the log sums of one lattice's slices, continued by Laplace's method far into each tail."""
-
-    @np.errstate(all="ignore")
-    def __init__(self, top: Top, number: int) -> None:
-        self.top, self.number, self.lattice = top, number, top.lattices[number]
-        lattice, j = self.lattice, top.systems[number].order[0]
-        self.bounds = top.systems[number].bounds(0, top.density.start, np.zeros(1, int))
-        places, shares = lattice.slices(0)
-        peaks = np.full(len(places), -np.inf)
-        np.maximum.at(peaks, lattice.index[:, 0] - places[0], lattice.logs)
-        whole = peaks > lattice.logs.max() - _DEPTH + _MARGIN * (lattice.index.shape[1] > 1) - 3 * (
-            lattice.index.shape[1] == 1
-        )
-        if whole.sum() < 8:
-            whole = peaks > np.sort(peaks)[-9:][0]
-        places, logs = places[whole], np.log(shares[whole])
-        if len(places) < 6:
-            raise NoExactPosterior(f"the density of '{top.density.names[j]}' is too rough for quadrature")
-        self._spline, other = (
-            scipy.interpolate.make_interp_spline(places, logs, k) for k in (min(7, len(places) - 1) - 1 | 1, 5)
-        )
-        if len(places) < 8:
-            other = scipy.interpolate.make_interp_spline(places, logs, 3)
-        fine = np.linspace(places[0], places[-1], 4 * (places[-1] - places[0]) + 1)
-        self.error = float(np.abs(np.cumsum(np.exp(self._spline(fine)) - np.exp(other(fine)))).max() / 4)
-        self.ends = self._u(places[[0, -1]])
-        self._hints = self._u(places[np.argsort(-logs)[:9]])
-        tails = self._measured_tails(places[[0, -1]])
-        self._tails, self.far = [tail[:2] for tail in tails], [tail[2] for tail in tails]
-        self._curved = [scipy.interpolate.PchipInterpolator(*tail) for tail in self._tails]
-        self.table = tabulate(self.line, 1e-8)
-        for _, side in np.argwhere(self.table.diverges)[:1]:
-            raise improper(top.density.names[j], f"{self.bounds[side][0]:g}")
-        # The slices add up to 1. What the curve has more or less lies in a tail, where it weighs on the sd tenfold.
-        self.error += 10 * abs(float(self.table.log_total[0]))
-
-    def _u(self, places: Array) -> Array:
-        index = np.zeros((len(places), self.lattice.index.shape[1]))
-        index[:, 0] = places
-        return self.lattice.place(index)[0][:, 0]
-
-    def _body(self, u: Array) -> Array:
-        """The log density of the unconstrained coordinate."""
-        lattice = self.lattice
-        line = replace(lattice, centre=lattice.centre[:1], frame=lattice.frame[:1, :1], bends=())
-        places = line.position(u[:, None])
-        return self._spline(places[:, 0]) - line.place(places)[1]
-
-    def _beyond(self, side: int, u: Array) -> Array:
-        """The distance past an end of the lattice, on a scale on which a power's logarithm is straight."""
-        end, centre = self.ends[(side + 1) // 2], self.lattice.centre[0]
-        return side * (u - end) if np.isfinite(self.bounds).any() else np.log((u - centre) / (end - centre))
-
-    def _outward(self, side: int, distance: Array) -> Array:
-        end, centre = self.ends[(side + 1) // 2], self.lattice.centre[0]
-        return end + side * distance if np.isfinite(self.bounds).any() else centre + (end - centre) * np.exp(distance)
-
-    def _measured_tails(self, places: Array) -> list[_Tail]:
-        """The far probes are climbed only on a side where the near ones do not show a cliff."""
-        straight, probes, u, moves = zip(*map(self._probes, (-1, 1), places), strict=True)
-
-        def climbed(wanted: list[Array]) -> list[Maxima]:  # Both sides go as one, since each step has its overhead.
-            starts = (np.concatenate([x[own] for x, own in zip(both, wanted, strict=True)]) for both in (u, moves))
-            found = self.top.peaks(self.number, self.lattice, 0, *starts)
-            return [found[own] for own in np.split(np.arange(len(found.u)), [wanted[0].sum()])]
-
-        if not any(map(len, probes)):
-            return list(straight)
-        parts = climbed(near := [x <= _FIRST_PROBES for x in probes])
-        far = [~own & (not _is_cliff(x[own], part)) for x, own, part in zip(probes, near, parts, strict=True)]
-        if any(map(np.any, far)):
-            parts = list(map(Maxima.join, zip(parts, climbed(far), strict=True)))
-        return [self._tail(2 * k - 1, straight[k], probes[k][: len(parts[k].u)], parts[k]) for k in (0, 1)]
-
-    def _probes(self, side: int, place: int) -> tuple[_Tail, Array, Array, Array]:
-        """The tail if it runs straight on; and the distances at which to measure it, with starts for ``peaks``."""
-        lattice, inner = self.lattice, self._u(np.array([place - side]))
-        before, last = self._body(np.append(inner, self.ends[(side + 1) // 2]))
-        slope = (before - last) / self._beyond(side, inner)[0]
-        straight = _PROBES[[0, -1]], last + slope * _PROBES[[0, -1]], (np.zeros((0, 0)), np.zeros(0))
-        if slope < -_STEEP and self._spline(place) < _MARGIN - _DEPTH + 2:
-            return straight, np.zeros(0), (none := np.zeros((0, len(lattice.centre)))), none
-        gap = min(self._beyond(side, self._u(np.array([place + side])))[0], 1)
-        own, probes = (
-            np.flatnonzero(lattice.index[:, 0] == place),
-            np.sort([*(_PROBES if slope > -_STEEP else [0, gap]), *(gap * _NEAR)]),
-        )
-        u = np.repeat(lattice.place(lattice.index[own[[lattice.logs[own].argmax()]]])[0], len(probes), axis=0)
-        along = self._outward(side, probes)
-        moves = np.outer(along - u[:, 0], lattice.frame[:, 0] / lattice.frame[0, 0])
-        u[:, 0] = along
-        return straight, probes, u, moves
-
-    def _tail(self, side: int, straight: _Tail, probes: Array, found: Maxima) -> _Tail:
-        lattice, last, along = self.lattice, straight[1][0], self._outward(side, probes)
-        u, logs, kept = (
-            found.u,
-            found.value + np.linalg.slogdet(found.frame)[1],
-            np.logical_and.accumulate(found.settled),
-        )
-        if kept.sum() < 2:
-            return straight
-        distances, logs = probes[kept], (logs - logs[0] + last)[kept]
-        # The weights need only show whether a moment dies away, so each stands for a unit of distance.
-        weights = np.exp(
-            logs + (0 if np.isfinite(self.bounds).any() else np.log(np.abs(along[kept] - lattice.centre[0])))
-        )
-        slope = (logs[-1] - logs[-2]) / (distances[-1] - distances[-2])
-        # Whole powers are the common ones, and on them turns whether a moment exists.
-        further = logs[-1] + 30 * (round(slope) if abs(slope - round(slope)) < 0.005 else slope)
-        far = distances >= 1
-        return np.append(distances, distances[-1] + 30), np.append(logs, further), (u[kept][far], weights[far])
-
-    @np.errstate(all="ignore")  # At the bounds.
-    def _curve(self, x: Array, _: Array) -> Array:
-        u = to_real(x, *self.bounds)
-        logs = self._body(np.clip(u, *self.ends))
-        for side, end, (distances, tail), curved in zip((-1, 1), self.ends, self._tails, self._curved, strict=True):
-            if (outside := side * (u - end) > 0).any():
-                distance = self._beyond(side, u[outside])
-                logs[outside] = np.where(
-                    distance < distances[-2], curved(distance), np.interp(distance, distances, tail)
-                )
-        return logs - log_jacobian(x, *self.bounds)
-
-    @property
-    @np.errstate(all="ignore")
-    def line(self) -> Line:
-        lower, upper = self.bounds
-        reach = [
-            from_real(self._outward(side, tail[0][-1:]), lower, upper)
-            for side, tail in zip((-1, 1), self._tails, strict=True)
-        ]
-        hints, kinks = (from_real(u[None], lower, upper) for u in (self._hints, self.ends))
-        return Line(curve=self._curve, lower=lower, upper=upper, reach=(reach[0], reach[1]), hints=hints, kinks=kinks)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from bayespe.compile.native.expressions import Buffer, Expr, Index, Slot, is_single, places_of
 from bayespe.compile.native.functions import CALLED, INLINE
@@ -197,7 +198,7 @@ class Assembly:
             return self._addresses[key]
         if (values := buffer.values) is not None:
             assert not offset
-            found = self._array(values if isinstance(values, Slot) else padded(values, float))
+            found = self._array(values if isinstance(values, Slot) or _has_room(values) else padded(values, float))
         else:
             if buffer not in self._starts:
                 self._starts[buffer] = self.scratch
@@ -255,6 +256,13 @@ def _function(kind: str, width: int) -> tuple[str, dict[str, str]]:
     code.values[x := Expr("argument")], name = "%x", f"@{kind}.{width}"
     result, head = code.value(CALLED[kind](x)), f"define internal {code.real} {name}({code.real} %x) {{"
     return name, module.functions | {name: "\n".join([head, *code.lines, f"ret {code.real} {result} }}"])}
+
+
+def _has_room(values: Array) -> bool:
+    """Whether the numbers can be read where they lie, since their array goes on past them."""
+    if values.dtype != float or not values.flags.c_contiguous or not isinstance(values.base, np.ndarray):
+        return False
+    return byte_bounds(values)[1] + 8 * WIDTH <= byte_bounds(values.base)[1]
 
 
 def padded(values: Array, dtype: type) -> Array:

@@ -102,6 +102,8 @@ class Lowering:
     @staticmethod
     def _taken(values: Array, index: Index) -> Array:
         if isinstance(index, range) and index.step > 0:
+            if values.shape == (len(index), index.step, 1):  # A column.
+                return values[:, index.start, 0]
             return values.reshape(-1)[index.start : index.stop : index.step]
         return values.reshape(-1)[places_of(index)]
 

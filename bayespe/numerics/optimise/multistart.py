@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -40,10 +39,31 @@ class Surface:
     def clip(self, u: Array, problem: Array) -> Array:
         return np.clip(u, self.limits[0][problem], self.limits[1][problem])
 
-    def climb(self, u: Array, problem: Array, frame: Array | None = None, **options: Any) -> Maxima:
+    def climb(
+        self,
+        u: Array,
+        problem: Array,
+        frame: Array | None = None,
+        *,
+        precise: bool = False,
+        rounds: int = 100,
+        compete: bool = False,
+    ) -> Maxima:
+        """Starts that ``compete`` are given up once they are sure to add no maximum that matters to their problem."""
         frame = np.broadcast_to(np.diag(~self.discrete * 1.0), (*u.shape, u.shape[1])) if frame is None else frame
         limits = self.limits[0][problem], self.limits[1][problem]
-        return climb(lambda u, i: self.height(u, problem[i]), u, frame, limits, slope=self.slope, **options)
+        return climb(
+            lambda u, i: self.height(u, problem[i]),
+            u,
+            frame,
+            limits,
+            slope=self.slope,
+            precise=precise,
+            rounds=rounds,
+            rivals=problem if compete else None,
+            margin=_FAR_BELOW,
+            merge=True,
+        )
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -157,9 +177,7 @@ def _anywhere_valid(surface: Surface, problems: Array, rng: np.random.Generator)
 
 def _climbed(surface: Surface, starts: list[Starts], by_mass: bool) -> RankedMaxima:
     u, problem = (np.concatenate(part) for part in zip(*starts, strict=True))
-    maxima = surface.climb(
-        np.where(surface.discrete, np.rint(u), u), problem, rounds=60, rivals=problem, margin=_FAR_BELOW, merge=True
-    )
+    maxima = surface.climb(np.where(surface.discrete, np.rint(u), u), problem, rounds=60, compete=True)
     volume = np.linalg.slogdet(maxima.frame + np.diag(surface.discrete * 1.0))[1] if by_mass else np.zeros(len(u))
     # The frame of a climb that did not settle says little, so it earns no more room than the best that did.
     size = len(surface.start)
