@@ -138,6 +138,26 @@ def test_a_scale_whose_density_falls_from_zero_has_its_mode_there(seed):
     assert (row["map"], row["status"]) == (0, "map: boundary")
 
 
+def test_a_latent_covariate_with_a_fixed_prior_is_integrated_out():
+    """Given its noisy measurement, the covariate is Normal, and so is the outcome. It can also fit that exactly."""
+    seen, y = X + 0.4 * np.cos(np.arange(24)), 1.5 * X + 0.5 * np.sin(np.arange(24))
+
+    def declare():
+        pm.Normal("seen", true := pm.Normal("true", shape=24), 0.4, observed=seen)
+        pm.Normal("y", pm.Normal("slope", 0, 2) * true, pm.HalfNormal("noise"), observed=y)
+
+    post, (slope, noise) = (
+        bpe.fit(build(declare), seed=1),
+        np.meshgrid(np.arange(-6, 6, 0.02), np.arange(0.005, 4, 0.01)),
+    )
+    spread = np.sqrt(noise**2 + slope**2 * 0.16 / 1.16)
+    logs = stats.norm.logpdf(y[:, None, None], slope * seen[:, None, None] / 1.16, spread).sum(axis=0)
+    weights = special.softmax(logs - slope**2 / 8 - noise**2 / 2)
+    assert_right(post, "slope", {"mean": (weights * slope).sum()})
+    assert post.validation.verdict == "passed" and "true" not in post._fit.draws.gradients.density.space.shapes
+    assert post.summary("noise")["status"].item() == "map: unbounded"
+
+
 @pytest.mark.parametrize("group", [np.arange(6), np.array([0, 0, 0, 1, 1, 4]), np.zeros(6, int)], ids=str)
 def test_single_observations_empty_groups_and_one_group(group):
     scales, effects, _ = intercepts_truth(Y[:6], group)

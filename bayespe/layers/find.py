@@ -11,8 +11,11 @@ from bayespe.layers.gaussian import GaussianLayer, may_be_gaussian
 from bayespe.layers.layer import Layer, NotALayer
 from bayespe.layers.summed import SummedLayer
 from bayespe.model.problem import Problem
-from bayespe.model.records import Distribution
+from bayespe.model.records import Distribution, Factor
 from bayespe.model.spec import Spec
+
+#: A funnel in so few dimensions does not trouble a sampler.
+_FEW_ROWS = 3
 
 
 def hierarchical(spec: Spec) -> set[str]:
@@ -32,6 +35,14 @@ def hierarchical(spec: Spec) -> set[str]:
                 if any(spec.parameters[name].lower or spec.parameters[name].bijection for name in scales):
                     found |= own
     return found
+
+
+def interpolating(spec: Spec, factor: Factor) -> list[str]:
+    """The vectors with an element for each observation of unknown noise. As that shrinks, they make a funnel."""
+    args, rows = factor.distribution.args, spec.evaluate.size(factor.logp)
+    if factor.role != "data" or not {"mu", "sigma"} <= args.keys() or not args["sigma"].free or rows <= _FEW_ROWS:
+        return []
+    return sorted(name for name in args["mu"].free - args["sigma"].free if spec.size(name) >= rows)
 
 
 def _arguments(distribution: Distribution) -> list[Node]:

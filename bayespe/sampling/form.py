@@ -58,7 +58,7 @@ def prepared(exact: Solution, layers: Sequence[Layer] | None = None) -> Form:
 
 def _layers(exact: Solution) -> list[Layer]:
     problem = exact.core.problem
-    wanted = exact.hierarchical | {name for name, parameter in problem.spec.parameters.items() if parameter.discrete}
+    wanted = exact.funnelled | {name for name, parameter in problem.spec.parameters.items() if parameter.discrete}
     solved = [joint for joint in exact.joints if isinstance(joint, Layered) and not joint.has_discrete_top]
     rest = set(problem.spec.parameters).difference(*(joint.block.names for joint in solved))
     layers = [layer for joint in solved for layer in joint.layers]

@@ -12,6 +12,7 @@ from bayespe.numbers import Array
 from bayespe.numerics.line import from_real
 from bayespe.numerics.optimise.multistart import RankedMaxima, Surface, search
 from bayespe.numerics.optimise.newton import Maxima, climb
+from bayespe.numerics.threads import single_blas
 from bayespe.sampling.modes import Modes, ascend, in_frame, large_modes, relabelled
 from bayespe.solvers.mode import compiled_surface, component_centres, start_point
 from bayespe.solvers.quadrature import MAYBE_IMPROPER, no_density
@@ -78,6 +79,7 @@ def typical(density: Compiled, u: Array) -> Array:
     return last[np.argsort(-density(last)[0])]
 
 
+@single_blas()
 @np.errstate(all="ignore")
 def find_start(
     compiled: Compiled, rng: np.random.Generator, hints: Array | None = None, solved: Collection[str] = ()

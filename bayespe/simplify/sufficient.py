@@ -11,6 +11,7 @@ from bayespe.graph.evaluate import total
 from bayespe.graph.links import Linker
 from bayespe.graph.nodes import Node, constant, per_data_set
 from bayespe.laws.joint import Points
+from bayespe.layers.find import interpolating
 from bayespe.model.families import family_of
 from bayespe.model.kernel import Kernel, NotConjugate
 from bayespe.model.problem import Problem
@@ -45,7 +46,7 @@ def reduced(spec: Spec, support: Support) -> Spec:
 
 def _reduce(problem: Problem, linker: Linker, factor: Factor) -> list[Factor]:
     spec = problem.spec
-    if factor.role != "data":
+    if factor.role != "data" or interpolating(spec, factor):  # Its statistics would outnumber its rows.
         return [factor]
     if not factor.logp.free:
         return []

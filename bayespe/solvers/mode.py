@@ -6,14 +6,18 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
 
 from bayespe.compile.by_pytensor import NoGradient
 from bayespe.compile.density import Compiled
 from bayespe.compile.unconstrained import Unconstrained
+from bayespe.graph.importer import apply
 from bayespe.laws.joint import Points
+from bayespe.layers.find import interpolating
 from bayespe.model.blocks import Block, find_groups
 from bayespe.model.breakpoints import find_breakpoints
 from bayespe.model.problem import Problem
+from bayespe.model.records import Factor
 from bayespe.model.spec import Spec
 from bayespe.model.support import Support
 from bayespe.numbers import Array, Numbers, Status
@@ -21,12 +25,14 @@ from bayespe.numerics.line import FAR, from_real, to_real
 from bayespe.numerics.optimise.global_maximum import LARGEST_HESSIAN, global_maximum
 from bayespe.numerics.optimise.multistart import Surface
 from bayespe.numerics.optimise.univariate import maximise
+from bayespe.numerics.threads import single_blas
 from bayespe.solvers.coordinates import Coordinates, GroupDensity, has_coordinates, trusted_range
 
 #: Groups up to this size are searched without compiling anything.
 _SMALL = 8
 _MOST_DISCRETE = 60
 _MOST_CENTRES = 16
+_LARGEST_JACOBIAN = 4 * 10**6
 
 
 def start_point(spec: Spec) -> Points:
@@ -50,6 +56,7 @@ def component_centres(spec: Spec) -> Points:
     return {name: x[:, np.arange(count) % x.shape[1]] for name, x in points.items()}
 
 
+@single_blas()
 @np.errstate(all="ignore")
 def block_mode(
     spec: Spec, support: Support, block: Block, draws: Points, compiled: Compiled | None = None
@@ -179,6 +186,15 @@ def _funnels(spec: Spec, support: Support, block: Block, draws: Points) -> Point
     return best[1]
 
 
+def _through_the_data(spec: Spec, factor: Factor, name: str, base: Points) -> Array | None:
+    """The vector that leaves no residual, if the mean is linear in it."""
+    if (size := spec.size(name)) ** 2 > _LARGEST_JACOBIAN or factor.value is None:
+        return None
+    gap = apply(pt.sub, factor.value, factor.distribution.args["mu"])
+    (gaps,) = spec.run([gap], {key: x + np.eye(len(x), size + 1, 1) * (key == name) for key, x in base.items()})
+    return base[name] + np.linalg.lstsq(gaps[:, :1] - gaps[:, 1:], gaps[:, :1])[0] if np.isfinite(gaps).all() else None
+
+
 def _paths(spec: Spec, support: Support, block: Block, base: Points) -> Iterator[Points]:
     """Sequences of four points, along which spreads vanish while what they spread about stays at its centre."""
     steps = np.array([3.0, 8.0, 14.0, 20.0])
@@ -206,6 +222,11 @@ def _paths(spec: Spec, support: Support, block: Block, base: Points) -> Iterator
             small = still | {name: pushed(still, name, -1)[name][:, [1] * len(steps)] for name in parents}
             yield pushed(small, prior.name, -(base[prior.name] == base[prior.name].min()).astype(float))
     for factor in block.factors:
+        for name in (name for name in interpolating(spec, factor) if name in movable):
+            if (fitted := _through_the_data(spec, factor, name, base)) is not None:
+                points = still | {name: np.repeat(fitted, len(steps), axis=1)}
+                for spread in sorted(factor.distribution.args["sigma"].free & set(movable)):
+                    yield pushed(points, spread, -1)
         if factor.distribution.family == "Mixture" and factor.role == "data" and factor.value is not None:
             # One component shrinks onto the least observation.
             for args in (part.args for part in factor.distribution.parts if {"mu", "sigma"} <= set(part.args)):

@@ -13,7 +13,7 @@ from bayespe.errors import NoExactPosterior
 from bayespe.graph.links import Linker
 from bayespe.laws.joint import Joint, Points
 from bayespe.laws.law import Law
-from bayespe.layers.find import hierarchical
+from bayespe.layers.find import hierarchical, interpolating
 from bayespe.model.blocks import Block, find_blocks
 from bayespe.model.kernel import NotConjugate
 from bayespe.model.problem import Problem
@@ -62,6 +62,11 @@ class Solution:
     def hierarchical(self) -> set[str]:
         """The variables that form layers, whether or not they can be integrated."""
         return hierarchical(self.spec)
+
+    @cached_property
+    def funnelled(self) -> set[str]:
+        """The variables that a sampler is better off without."""
+        return self.hierarchical.union(*(interpolating(self.spec, factor) for factor in self.spec.factors))
 
     def shortened(self, block: Block) -> Block:
         """The block in terms of sufficient statistics."""
@@ -182,7 +187,7 @@ def _integrated(exact: Solution, block: Block) -> Joint:
     short, block, effort = exact.short().problem, exact.shortened(block), exact.effort
     routes = [partial(integrate, short.spec, short.support, block, effort)]
     discrete = sum(short.spec.parameters[name].discrete for name in block.names)
-    wanted = effort.fixed_effects or discrete or exact.hierarchical.intersection(block.names)
+    wanted = effort.fixed_effects or discrete or exact.funnelled.intersection(block.names)
     if wanted and effort.dimensions and exact.spec.batch == 1:
         # Nested quadrature is slow over a discrete variable and two others, which a lattice takes in its stride.
         slow = discrete and sum(map(short.spec.size, block.names)) > 2
