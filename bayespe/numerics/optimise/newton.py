@@ -100,7 +100,10 @@ def _bound_for(peak: Array, frame: Array, before: Array, now: Array, gap: Array)
     """Whether each step came much closer to a maximum, to about the height that its Normal has there."""
     _diagonal(frame)[~frame.any(axis=1)] = 1e-9  # A coordinate that is held still must be the same.
     steps = np.stack([before - peak, now - peak], axis=2)
-    far, near = (np.linalg.solve(frame, steps) ** 2).sum(axis=1).T / 2
+    try:
+        far, near = (np.linalg.solve(frame, steps) ** 2).sum(axis=1).T / 2
+    except np.linalg.LinAlgError:  # Along an endless ridge, rounding flattens a frame.
+        return np.zeros(len(gap), bool)
     return (near < _BASIN**2 / 2) & (near < far / 2) & (np.abs(gap - near) < 0.1 + near / 2)
 
 
