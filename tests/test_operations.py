@@ -11,7 +11,7 @@ from pytensor.tensor.shape import Shape_i
 from scipy import sparse
 
 from bayespe.graph.evaluate import Evaluator, Program
-from bayespe.graph.importer import Importer
+from bayespe.graph.importer import Importer, apply
 from bayespe.graph.nodes import leaf, walk
 from bayespe.graph.operations import ARRAY_OPERATIONS, ELEMENTWISE
 from bayespe.graph.stable import Stabiliser
@@ -158,3 +158,10 @@ def test_every_kernel_is_tested():
     assert {*ELEMENTWISE, *ARRAY_OPERATIONS} - {node.kind for node in walk(nodes)} == {
         "Check"
     }  # The sweep has PyMC's checks.
+
+
+@pytest.mark.parametrize(
+    "make", [lambda n: lambda a: a + n, lambda n: lambda a, n=n: a + n, lambda n: lambda *a, n=n: a[0] + n]
+)
+def test_functions_that_differ_only_in_what_they_capture_build_their_own_graphs(make):
+    assert [Evaluator({}, {})(apply(make(n), 10.0)).item() for n in (1, 2)] == [11, 12]

@@ -38,6 +38,7 @@ _STEADY = {
     "DimShuffle", "Subtensor", "AdvancedSubtensor", "Reshape", "Alloc", "MakeVector", "Join", "Sum", "Max", "Blockwise",
     *_STACKABLE,
 }  # fmt: skip
+#: Building a graph costs far more than copying it.
 _GRAPHS: dict[Any, tuple[list[Any], Any]] = {}
 
 
@@ -45,15 +46,20 @@ def apply(function: Callable[..., Any], *args: Any) -> Node:
     """Call a function of PyTensor variables on nodes; other arguments become constants."""
     nodes = [arg if isinstance(arg, Node) else constant(arg) for arg in args]
     types = tuple((node.dtype, node.ndim) for node in nodes)
-    # Building a graph costs far more than copying it, and a function that captures nothing always builds the same.
-    is_pure = isinstance(function, FunctionType) and not (function.__closure__ or function.__defaults__)
-    key = function.__code__ if is_pure else function if isinstance(function, Op) else None, types, config.floatX
+    key = _identity(function), types, config.floatX
     if (graph := _GRAPHS.get(key)) is None:
         inputs = [pt.tensor(dtype=dtype, shape=(None,) * ndim) for dtype, ndim in types]
         graph = inputs, function(*inputs)
         if key[0] is not None:
             _GRAPHS[key] = graph
     return Importer(dict(zip(graph[0], nodes, strict=True)))(graph[1])
+
+
+def _identity(function: Callable[..., Any]) -> Any:
+    """What stands for a function that captures nothing, and so always builds the same graph. None for any other."""
+    if not isinstance(function, FunctionType):
+        return function if isinstance(function, Op) else None
+    return None if function.__closure__ or function.__defaults__ or function.__kwdefaults__ else function.__code__
 
 
 def is_random(call: Any) -> bool:
