@@ -11,6 +11,7 @@ from bayespe.laws.controls import Controls
 from bayespe.laws.draws import Chains
 from bayespe.model.problem import Problem
 from bayespe.model.read import read
+from bayespe.numerics import chains
 from bayespe.sampling.form import Form
 from bayespe.simplify.standardise import Measurement, funnel_prone
 from bayespe.simplify.step import Simplified
@@ -97,3 +98,17 @@ def test_errors_are_small_and_honest_at_any_size(dim):
         found = ask(controlled)
         assert (((found.value - want) / found.error) ** 2).mean() < 2
         assert np.median(found.error / ask(plain).error) < 0.5
+
+
+def test_an_intercept_beside_few_groups_gains_from_their_shift():
+    """Stein's identity gives each term a mean of zero. One of the two is beyond 4.6 errors once in 100,000."""
+    rng = np.random.default_rng(0)
+    group = np.arange(400) % 4
+    with pm.Model() as model:
+        effect = pm.Normal("effect", 0, pm.HalfNormal("scale"), shape=4)
+        pm.Bernoulli("y", logit_p=pm.Normal("a", 0, 3) + effect[group], observed=rng.random(400) < 0.4)
+    draws = bpe.fit(model, seed=1)._fit.draws
+    terms = np.reshape(draws.controls.further, (2, *draws.shape))
+    assert (np.abs(terms.mean(axis=(1, 2))) < 4.6 * chains.cautious_error(terms)).all()
+    values = draws.by_chain(draws.points["a"])
+    assert Chains(values, draws.controls).mean().error < 0.5 * Chains(values).mean().error

@@ -5,7 +5,7 @@ Solgi and Imparato 2013, Statistics and Computing 23). Subtracting the best comb
 leaves its mean and removes most of its variance.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import chain, combinations_with_replacement, permutations
 
@@ -30,8 +30,12 @@ _SIGNIFICANT = 4.5
 class Controls:
     """Terms with mean zero, for unconstrained draws and gradients of shape (chain, draw, dimension)."""
 
-    def __init__(self, draws: Array, gradients: Array, lost: float = 0.0) -> None:
-        """``lost`` is the share of the posterior that the chains may have missed; no error is claimed to be smaller."""
+    def __init__(self, draws: Array, gradients: Array, lost: float = 0.0, further: Sequence[Array] = ()) -> None:
+        """``lost`` is the share of the posterior that the chains may have missed; no error is claimed to be smaller.
+
+        ``further`` terms come from the model's structure, and have a value for each draw.
+        """
+        self.further = further
         self.shape, self.lost = draws.shape[:2], lost + 1e-9
         self.draws, self.gradients = draws, gradients
         u, g = (x.reshape(-1, draws.shape[2]) for x in (draws, gradients))
@@ -46,14 +50,14 @@ class Controls:
             self.z, self.g = np.linalg.inv(self.root) @ self.scaled, self.root.T @ self.slopes
 
     @classmethod
-    def if_valid(cls, draws: Array, gradients: Array, lost: float) -> "Controls | None":
+    def if_valid(cls, draws: Array, gradients: Array, lost: float, further: Sequence[Array] = ()) -> "Controls | None":
         """None where there are too few draws for the terms, or their means are not zero, as happens at a wall."""
         few = draws[..., 0].size < _DRAWS_PER_TERM * min(2 * draws.shape[2], 2 * _HUBS**2)
         if few or (draws.size > _LARGEST and draws.shape[2] > 250) or not np.isfinite(gradients).all():
             return None
         try:
             with np.errstate(all="ignore"):
-                controls = cls(draws, gradients, lost)
+                controls = cls(draws, gradients, lost, further)
         except (np.linalg.LinAlgError, ValueError):
             return None
         # Whitening many coordinates by the draws themselves would move these means by several errors.
@@ -70,9 +74,9 @@ class Controls:
         """
         count = self.z.shape[1]
         number, rows = self._monomials() if self.paired else self._few()
-        terms = np.empty((1 + number, count), np.float32)
+        terms = np.empty((1 + number + len(self.further), count), np.float32)
         sums, starts = np.empty((len(terms), _FOLDS)), [part.start for part in self._parts]
-        for number, row in enumerate(chain([np.ones(count)], rows)):
+        for number, row in enumerate(chain([np.ones(count)], rows, self.further)):
             terms[number], sums[number] = row, np.add.reduceat(row, starts)
         sums[0] = 0  # The intercept is not subtracted.
         return terms, sums

@@ -182,7 +182,7 @@ class Attempts:
             shape=shape,
             diagnostics=diagnostics,
             stats=trace.stats,
-            gradients=Gradients(simplified, density, trace.u, trace.gradient),
+            gradients=Gradients(simplified, density, trace.u, trace.gradient, self.form.shifts),
             modes=simplified.restore(space.constrain(modes.u), np.random.default_rng(0)) if modes else None,
             mirrored=modes is not None and modes.mirrored,
         )

@@ -1,6 +1,6 @@
 """Draws, from any sampler, a file or a reweighting."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -28,6 +28,8 @@ class Gradients:
     #: Both of shape (chain, draw, coordinate).
     u: Array
     slope: Array
+    #: From those two, with a row for each draw, to terms of mean zero that the form of the model suggests.
+    controls: Callable[[Array, Array], list[Array]] = lambda u, slope: []
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -88,4 +90,6 @@ class Draws:
         found = self.diagnostics
         if self.gradients is None or not found.trusted() or not self.smooth:
             return None
-        return Controls.if_valid(self.gradients.u, self.gradients.slope, found.divergences / found.draws)
+        u, slope = self.gradients.u, self.gradients.slope
+        further = self.gradients.controls(u.reshape(self.count, -1), slope.reshape(self.count, -1))
+        return Controls.if_valid(u, slope, found.divergences / found.draws, further)

@@ -22,6 +22,8 @@ from bayespe.solvers.solution import Solution
 #: Before anything is measured, the data count for this share of the prior's precision. With none, a long chain would
 #: be too ill-conditioned to climb.
 _FIRST_GUESS = 0.01
+#: With more coefficients beside the layers, a term for each pair would cost more than it gains.
+_MOST_FIXED = 16
 
 
 class Form:
@@ -43,6 +45,27 @@ class Form:
         points, slopes, places = self.declared(u), self.density(u)[1].T, self.density.space.places
         spec = self.base.problem.spec
         return {name: remeasured(spec, name, self.measurements[name], points, slopes[places[name]]) for name in names}
+
+    def shifts(self, u: Array, slope: Array) -> list[Array]:
+        """Control variates for effects that can trade a shift with an intercept, by as much as their variance allows.
+
+        Each is a gradient times a function of coordinates that it does not move, and so has mean zero.
+        """
+        spec, places, found = self.base.problem.spec, self.density.space.places, []
+        scales = {name: scale_of(spec, name) for name in self.measurements if not spec.prior(name).distribution.steps}
+        above = frozenset().union(*(scale.free for scale in scales.values()))
+        if not scales or any(name in self.measurements or spec.parameters[name].constraint for name in above):
+            return []
+        fixed = [g for name, at in places.items() if name not in {*above, *self.measurements} for g in slope.T[at]]
+        points = self.density.space.constrain(u)
+        for name, scale in scales.items():
+            if len(fixed) > _MOST_FIXED or spec.evaluate.size(scale) > 1:
+                continue
+            variance = spec.run([scale], {key: points[key] for key in scale.free})[0][0] ** 2
+            weight = np.minimum(variance, np.quantile(variance, 0.995))  # Its own mean may be infinite.
+            inverse_sd = np.sqrt(1 / variance[:, None] + self.measurements[name].precision)
+            found += [weight * g for g in (np.vecdot(inverse_sd, slope[:, places[name]]), *fixed)] * bool(fixed)
+        return [term / term.std() for term in found if 0 < term.std() < np.inf]
 
 
 def prepared(exact: Solution, layers: Sequence[Layer] | None = None) -> Form:
